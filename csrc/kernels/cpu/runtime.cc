@@ -1,0 +1,24 @@
+#include "kernels/runtime.h"
+
+#include <cstring>
+
+#include "kernels/digest.h"
+
+namespace pmd {
+
+void CopyBytes(const CpuContext&, void* to, const void* from, size_t bytes) {
+  if (bytes > 0) std::memcpy(to, from, bytes);
+}
+
+void ReadBytes(const CpuContext& ctx, void* to, const void* from, size_t bytes) {
+  CopyBytes(ctx, to, from, bytes);
+}
+
+DigestStatus* OpenMailbox(const CpuContext&) {
+  thread_local DigestStatus status;
+  return &status;
+}
+
+DigestStatus ReadMailbox(const CpuContext&, const DigestStatus* mailbox) { return *mailbox; }
+
+}  // namespace pmd

@@ -1,0 +1,112 @@
+// A warp takes one chunk of one token and sums it over the token's rows, several loads in flight.
+#include "kernels/gather.h"
+
+#include "kernels/cuda/pack.cuh"
+#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/slots.cuh"
+
+namespace pmd {
+namespace {
+
+#ifndef GA_THREADS
+#define GA_THREADS 64
+#endif
+constexpr int kThreads = GA_THREADS;
+constexpr int kWarps = kThreads / kWarpSize;
+
+// Rows loaded together, and packs per lane and row.
+template <int TopK>
+constexpr int kBatchFor = Min(TopK, 4);
+template <int TopK>
+constexpr int kUnrollFor = TopK == 1 ? 4 : 2;
+
+template <typename T, int N, int TopK, bool kBias>
+__global__ void __launch_bounds__(kThreads)
+    GatherKernel(GatherArgs args, void* out, uint32_t chunks) {
+  using Sum = SumOf<T>;
+  constexpr int kBatch = kBatchFor<TopK>, kUnroll = kUnrollFor<TopK>, kStep = kWarpSize * N;
+  const RowMap& map = args.map;
+  const auto [token, chunk] = WarpTask::Of(kWarps, chunks);
+  if (token >= map.num_tokens) return;
+  const int lane = threadIdx.x % kWarpSize;
+  const int64_t column = int64_t{chunk} * kUnroll * kStep + lane * N;
+  const int columns_left = Min<int64_t>(args.hidden - column, kUnroll * kStep);
+  const T* const rows = static_cast<const T*>(args.rows.data) + column;
+  if (lane == 0) PrefetchToL2(map.rows + token * map.top_k);
+  WaitForPriorKernel();
+
+  // Starting from -0 keeps the sign of a lone -0.
+  Sum sums[kUnroll][N];
+#pragma unroll
+  for (int i = 0; i < kUnroll * N; ++i) sums[i / N][i % N] = -Sum{0};
+  bool has_rows = false;
+
+  for (int k = lane; k - lane < SlotsToWalk<TopK>(map); k += kWarpSize) {
+    const int my_row = LoadRow(map, token, k);
+    const Sum my_weight =
+        args.weights && k < map.top_k ? args.weights.Load<Sum>(token * map.top_k + k) : 1;
+    unsigned lanes = __ballot_sync(kAllLanes, my_row >= 0);
+    has_rows |= lanes != 0;
+    while (lanes) {
+      Pack<T, N> packs[kBatch][kUnroll];
+      int holders[kBatch], batch_rows[kBatch];
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) {
+        holders[j] = PopLane(lanes);
+        batch_rows[j] = __shfl_sync(kAllLanes, my_row, holders[j]);
+#pragma unroll
+        for (int u = 0; u < kUnroll; ++u) {
+          if (holders[j] < 0 || u * kStep >= columns_left) continue;
+          packs[j][u] = Pack<T, N>::Load(rows + batch_rows[j] * args.hidden, u * kStep);
+        }
+      }
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) {
+        const Sum weight = __shfl_sync(kAllLanes, my_weight, holders[j]);
+#pragma unroll
+        for (int u = 0; u < kUnroll; ++u) {
+          if (holders[j] < 0 || u * kStep >= columns_left) continue;
+          Sum values[N];
+          RowValues<kBias>(args, packs[j][u], batch_rows[j], column + u * kStep, values);
+#pragma unroll
+          for (int i = 0; i < N; ++i) sums[u][i] = fma(weight, values[i], sums[u][i]);
+        }
+      }
+      if (TopK <= kBatch) break;
+    }
+  }
+
+#pragma unroll
+  for (int u = 0; u < kUnroll; ++u) {
+    if (u * kStep >= columns_left) break;
+    const int64_t at = token * args.hidden + column + u * kStep;
+#pragma unroll
+    for (int i = 0; i < N; ++i) sums[u][i] = has_rows ? sums[u][i] : 0;
+    if (args.residual) AddFloats<ResultOf<T>>(args.residual, at, sums[u]);
+    Pack<ResultOf<T>, N>::Narrowed(sums[u]).Store(out, at);
+  }
+}
+
+template <typename T, int N, int TopK, bool kBias>
+void LaunchGather(const CudaContext& ctx, const GatherArgs& args, void* out) {
+  const auto chunks = static_cast<uint32_t>(CeilDiv(args.hidden, kUnrollFor<TopK> * kWarpSize * N));
+  Launch(ctx, GatherKernel<T, N, TopK, kBias>,
+         {CeilDiv(args.map.num_tokens * chunks, kWarps), kThreads}, args, out, chunks);
+}
+
+}  // namespace
+
+void Gather(const CudaContext& ctx, const GatherArgs& args, void* out) {
+  VisitFloatOrFloat8(args.rows.type, [&](auto element) {
+    using T = decltype(element);
+    if (!FitsPacks<T>(args.hidden, args.rows.data, args.bias.data, args.residual.data, out)) {
+      return LaunchGather<T, 1, kMaxTopK, true>(ctx, args, out);
+    }
+    if (args.bias) return LaunchGather<T, kPackSize<T>, kMaxTopK, true>(ctx, args, out);
+    VisitBucket<1, 2, kWarpSize, kMaxTopK>(args.map.top_k, [&](auto bucket) {
+      LaunchGather<T, kPackSize<T>, decltype(bucket)::value, false>(ctx, args, out);
+    });
+  });
+}
+
+}  // namespace pmd

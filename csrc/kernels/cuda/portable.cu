@@ -1,0 +1,27 @@
+// The kernels of impl/, on the GPU.
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/select.cuh"
+
+#define PMD_LAMBDA __device__
+
+namespace pmd {
+
+using Backend = CudaContext;
+
+template <typename Body>
+__global__ void ForEachKernel(int64_t count, Body body) {
+  WaitForPriorKernel();
+  const int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (i < count) body(i);
+}
+
+template <typename Body>
+void ForEach(const CudaContext& ctx, int64_t count, Body body) {
+  constexpr int kThreads = 256;
+  Launch(ctx, ForEachKernel<Body>, {CeilDiv(count, kThreads), kThreads}, count, body);
+}
+
+}  // namespace pmd
+
+#include "kernels/impl/instantiate.h"

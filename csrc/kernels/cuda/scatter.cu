@@ -1,0 +1,174 @@
+// A warp takes one chunk of one token: it loads the chunk once and stores it to each of its rows.
+#include "kernels/scatter.h"
+
+#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/slots.cuh"
+
+namespace pmd {
+namespace {
+
+#ifndef SC_THREADS
+#define SC_THREADS 256
+#endif
+constexpr int kThreads = SC_THREADS;
+constexpr int kWarps = kThreads / kWarpSize;
+
+// Reads that trickle in between writes keep turning the memory bus around. So on Hopper the first
+// eighth of each wave of blocks fetches all the next wave's tokens into L2 in one burst. The first
+// wave fetches its own while the digest still runs.
+struct Prefetch {
+  static constexpr int kBurst = 8;
+
+  uint32_t wave_blocks;  // 0 turns it off
+  uint32_t block_bytes;
+  int64_t total_bytes;
+
+  __device__ void FirstWave(const char* tokens) const {
+    if (threadIdx.x == 0 && blockIdx.x < wave_blocks / kBurst) Fetch(tokens, blockIdx.x * kBurst);
+  }
+  __device__ void NextWave(const char* tokens) const {
+    if (threadIdx.x != 0 || wave_blocks == 0) return;
+    const uint32_t i = blockIdx.x % wave_blocks;
+    if (i < wave_blocks / kBurst) Fetch(tokens, blockIdx.x - i + wave_blocks + i * kBurst);
+  }
+
+ private:
+  __device__ void Fetch(const char* tokens, uint32_t block) const {
+    const int64_t at = int64_t{block} * block_bytes;
+    if (at >= total_bytes) return;
+    BulkPrefetchToL2(tokens + at, Min<int64_t>(kBurst * block_bytes, total_bytes - at));
+  }
+};
+
+struct Layout {
+  uint32_t row_chunks;  // of the main plane
+  uint32_t chunks;      // one more if there are side planes
+  bool side_words;      // every side plane is aligned to 4 bytes
+  PaddingShare padding;
+  Prefetch prefetch;
+};
+
+// Copies the words first, first + 32, ... of one plane.
+template <typename Word, int kUnroll, int TopK, typename Between>
+__device__ __forceinline__ void CopyChunk(const RowMap& map, const Plane& plane, int64_t token,
+                                          int64_t first, PaddingShare padding, Between between) {
+  const int lane = threadIdx.x % kWarpSize;
+  const int64_t words_left = plane.bytes / static_cast<int64_t>(sizeof(Word)) - first;
+  int row = LoadRow(map, token, lane);
+  const int padding_row = padding.Load(map, token, lane);
+  Word words[kUnroll];
+  const Word* from = reinterpret_cast<const Word*>(plane.from + token * plane.from_stride) + first;
+#pragma unroll
+  for (int u = 0; u < kUnroll; ++u) {
+    if (token < map.num_tokens && u * kWarpSize < words_left) words[u] = from[u * kWarpSize];
+  }
+  between();
+
+  char* const to = plane.to + first * sizeof(Word);
+  const auto store = [&](int row, int) {
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u) {
+      // Streaming stores leave L2 to the prefetched tokens.
+      Word* word = reinterpret_cast<Word*>(to + row * plane.to_stride) + u * kWarpSize;
+      if (u * kWarpSize < words_left) __stcs(word, words[u]);
+    }
+  };
+  for (int k = 0; k < SlotsToWalk<TopK>(map); k += kWarpSize) {
+    const int next = TopK > kWarpSize ? LoadRow(map, token, k + kWarpSize + lane) : -1;
+    ForEachRow(row, store);
+    row = next;
+  }
+#pragma unroll
+  for (int u = 0; u < kUnroll; ++u) words[u] = Word{};
+  ForEachRow(padding_row, store);
+}
+
+template <typename Word, int TopK>
+__device__ __forceinline__ void CopySide(const RowMap& map, const Plane& plane, int64_t token,
+                                         PaddingShare padding) {
+  constexpr int kUnroll = 2;
+  for (int64_t at = 0; at * sizeof(Word) < plane.bytes; at += kUnroll * kWarpSize) {
+    CopyChunk<Word, kUnroll, TopK>(map, plane, token, at + threadIdx.x % kWarpSize, padding, [] {});
+  }
+}
+
+// Narrow words, and a long walk over the slots, want more bytes per warp.
+template <typename Word, int TopK>
+constexpr int kUnrollFor = sizeof(Word)<16 || TopK> kWarpSize ? 4 : 1;
+
+template <typename Word, int TopK, bool kHasSides>
+__global__ void __launch_bounds__(kThreads, kUnrollFor<Word, TopK> == 1 ? 1024 / kThreads : 1)
+    ScatterKernel(ScatterArgs args, Layout layout) {
+  constexpr int kUnroll = kUnrollFor<Word, TopK>;
+  const auto [token, chunk] = WarpTask::Of(kWarps, layout.chunks);
+  if (token >= layout.padding.workers) return;
+  layout.prefetch.FirstWave(args.rows.from);
+  WaitForPriorKernel();
+
+  if (kHasSides && chunk == layout.row_chunks) {
+    layout.prefetch.NextWave(args.rows.from);
+#pragma unroll
+    for (const Plane& side : args.sides) {
+      if (layout.side_words) {
+        CopySide<unsigned, TopK>(args.map, side, token, layout.padding);
+      } else {
+        CopySide<unsigned char, TopK>(args.map, side, token, layout.padding);
+      }
+    }
+    return;
+  }
+  const int64_t first = int64_t{chunk} * kUnroll * kWarpSize + threadIdx.x % kWarpSize;
+  CopyChunk<Word, kUnroll, TopK>(args.map, args.rows, token, first, layout.padding,
+                                 [&] { layout.prefetch.NextWave(args.rows.from); });
+}
+
+template <typename Word, int TopK>
+void LaunchScatter(const CudaContext& ctx, const ScatterArgs& args) {
+  constexpr int kUnroll = kUnrollFor<Word, TopK>;
+  Layout layout{};
+  bool has_sides = false;
+  layout.side_words = true;
+  for (const Plane& side : args.sides) {
+    has_sides |= side.bytes > 0;
+    layout.side_words &=
+        CommonAlignment(side.from, side.to, side.bytes, side.from_stride, side.to_stride) >= 4;
+  }
+  layout.row_chunks = CeilDiv(args.rows.bytes, sizeof(Word) * kUnroll * kWarpSize);
+  layout.chunks = layout.row_chunks + has_sides;
+  layout.padding = PaddingShare::Among(args.map.num_tokens, args.map);
+
+  const GpuTraits gpu = TraitsOf(ctx);
+  if (gpu.hopper && kUnroll == 1 && args.map.num_tokens > 0) {
+    layout.prefetch.wave_blocks = gpu.num_sms * (2048 / kThreads);
+    layout.prefetch.block_bytes = RoundUp(args.rows.from_stride * kWarps / layout.chunks, 2);
+    layout.prefetch.total_bytes =
+        (args.map.num_tokens - 1) * args.rows.from_stride + args.rows.bytes;
+  }
+  const Grid grid{CeilDiv(layout.padding.workers * layout.chunks, kWarps), kThreads};
+  Launch(ctx, has_sides ? ScatterKernel<Word, TopK, true> : ScatterKernel<Word, TopK, false>, grid,
+         args, layout);
+}
+
+}  // namespace
+
+void Scatter(const CudaContext& ctx, const ScatterArgs& args) {
+  if (args.map.num_rows == 0) return;
+  const Plane& rows = args.rows;
+  VisitBucket<kWarpSize, kMaxTopK>(args.map.top_k, [&](auto bucket) {
+    constexpr int TopK = decltype(bucket)::value;
+    switch (CommonAlignment(rows.from, rows.to, rows.bytes, rows.from_stride, rows.to_stride)) {
+      case 16:
+        return LaunchScatter<uint4, TopK>(ctx, args);
+      case 8:
+        return LaunchScatter<uint2, TopK>(ctx, args);
+      case 4:
+        return LaunchScatter<unsigned, TopK>(ctx, args);
+      case 2:
+        return LaunchScatter<unsigned short, TopK>(ctx, args);
+      default:
+        return LaunchScatter<unsigned char, TopK>(ctx, args);
+    }
+  });
+}
+
+}  // namespace pmd
