@@ -1,0 +1,66 @@
+// The place where an operator runs: its memory, and the kernels' context for it.
+#pragma once
+
+#include <new>
+#include <stdexcept>
+
+#include "kernels/runtime.h"
+#include "ops/checks.h"
+
+namespace pmd {
+
+class Device {
+ public:
+  // Runs where `lead` lies. Other inputs are compared with it.
+  Device(const Tensor& lead, const char* name) : lead_(lead), name_(name) {
+    PMD_REQUIRE(lead.defined() && lead.is_dense_tensor(), name, " must be a dense tensor");
+    PMD_REQUIRE(lead.is_cpu() || lead.is_gpu(), name, " is on ", lead.place(),
+                "; expected the CPU or a GPU");
+  }
+
+  // An optional input that is absent passes.
+  void RequireHere(const Tensor& tensor, const char* name) const {
+    if (!tensor.defined()) return;
+    PMD_REQUIRE(tensor.is_dense_tensor(), name, " must be a dense tensor");
+    if (tensor.numel() == 0) return;
+    PMD_REQUIRE(tensor.is_cpu() ? lead_.is_cpu() : tensor.place() == lead_.place(), name, " is on ",
+                tensor.place(), "; expected ", lead_.place(), ", where ", name_, " is");
+  }
+
+  Tensor Empty(const Shape& shape, DataType dtype = DataType::INT32) const {
+    return Allocate(shape, dtype, lead_.place());
+  }
+
+  // Calls `body` with a CpuContext or a CudaContext.
+  template <typename Body>
+  void Run(Body body) const {
+    // Paddle's allocator reuses memory in stream order, so scratch may be freed once work is
+    // queued.
+    Tensors scratch;
+    const Context base{[&](size_t bytes) {
+      return scratch.emplace_back(Empty({static_cast<int64_t>(bytes)}, DataType::UINT8)).data();
+    }};
+    try {
+      if (lead_.is_cpu()) return body(CpuContext{base});
+#ifdef PMD_WITH_CUDA
+      const int device = lead_.place().GetDeviceId();
+      const CudaDeviceGuard guard(device);
+      body(CudaContext{base, device, StreamOf(lead_)});
+#else
+      throw std::runtime_error("these operators were built without CUDA");
+#endif
+    } catch (const std::runtime_error& error) {
+      RaiseRuntimeError(error.what());
+    } catch (const std::logic_error& error) {
+      RaiseRuntimeError(error.what());
+    } catch (const std::bad_alloc&) {
+      RaiseRuntimeError("the host is out of memory");
+    }
+  }
+
+ private:
+  const Tensor& lead_;
+  const char* name_;
+};
+
+}  // namespace pmd

@@ -1,0 +1,33 @@
+// All that the adapters need from Paddle's internals, or that differs between its versions.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "paddle/phi/api/include/tensor.h"
+
+namespace pmd {
+
+using paddle::Tensor;
+using phi::DataType;
+using Shape = std::vector<int64_t>;
+using Tensors = std::vector<Tensor>;
+
+// Paddle aborts the process on an exception that is not one of its own.
+[[noreturn]] void RaiseValueError(const std::string& message);
+[[noreturn]] void RaiseRuntimeError(const std::string& message);
+
+// Uninitialised memory from Paddle's allocator. A tensor of no elements gets some too, or Paddle
+// would take it for a missing result.
+Tensor Allocate(const Shape& shape, DataType dtype, const phi::Place& place);
+
+// Cuts a tensor that nobody else holds down to a smaller shape, on the same memory.
+void Shrink(Tensor& tensor, const Shape& shape);
+
+// Python's name for the dtype. Paddle 2.6 has no float8 enumerators to compare with.
+std::string NameOf(DataType dtype);
+
+// The current stream of the current GPU. Defined only in builds with CUDA.
+void* StreamOf(const Tensor& tensor);
+
+}  // namespace pmd

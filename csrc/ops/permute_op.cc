@@ -1,0 +1,129 @@
+// pmd_permute, its transpose pmd_sum_rows, and pmd_digest_permute: the main job on one rank.
+#include "ops/registration.h"
+
+namespace pmd {
+namespace {
+
+Shapes PermuteShapes(const Shape& x, const MaybeShape& scale, const Shape&, const Shape& indices) {
+  return {{Dim(indices, 0), Dim(x, 1)}, scale ? Shape{Dim(indices, 0), Dim(*scale, 1)} : Shape{0}};
+}
+
+Dtypes PermuteDtypes(DataType x, const MaybeDtype& scale, DataType, DataType) {
+  return {x, scale ? *scale : DataType::FLOAT32};
+}
+
+Tensors PermuteGrad(const Tensor& row_map, const Tensor& y_grad) {
+  return {SumRows(y_grad, row_map)};
+}
+
+Shapes PermuteGradShapes(const Shape& row_map, const Shape& y_grad) {
+  return {{Dim(row_map, 0), Dim(y_grad, 1)}};
+}
+
+// Unlike pmd_unpermute, this keeps no rows alive for its backward pass.
+Tensors SumRowsOp(const Tensor& y, const Tensor& row_map, const Tensor& expert_indices) {
+  RequireShape(y, "y", "[N, H]", {RowMapOf(row_map, expert_indices).num_rows, kAny});
+  return {SumRows(y, row_map)};
+}
+
+Shapes SumRowsShapes(const Shape& y, const Shape& row_map, const Shape&) {
+  return {{Dim(row_map, 0), Dim(y, 1)}};
+}
+
+Dtypes SumRowsDtypes(DataType y, DataType, DataType) { return {y}; }
+
+Tensors SumRowsGrad(const Tensor& row_map, const Tensor& expert_indices, const Tensor& out_grad) {
+  return {ScatterRows(out_grad, Tensor(), row_map, expert_indices)[0]};
+}
+
+Shapes SumRowsGradShapes(const Shape&, const Shape& indices, const Shape& out_grad) {
+  return {{Dim(indices, 0), Dim(out_grad, 1)}};
+}
+
+Tensors DigestPermute(const Tensor& x, const Tensor& scale, const Tensor& expert_idx,
+                      int64_t num_experts) {
+  const Device device(x, "x");
+  device.RequireHere(scale, "scale");
+  device.RequireHere(expert_idx, "expert_idx");
+  const Slots slots = SlotsOf(expert_idx);
+  DigestArgs args = DigestOf(slots, num_experts);
+  const int64_t hidden = RequireTokens(x, scale, slots.num_tokens);
+  const Tensor row_map = device.Empty({slots.num_tokens, slots.top_k});
+  const Tensor counts = device.Empty({1, num_experts});
+  args.row_map = DataOf<int32_t>(row_map);
+  args.counts = DataOf<int32_t>(counts);
+
+  Tensor y, y_scale;
+  device.Run([&](auto ctx) {
+    AttachScratch(ctx, args);
+    const auto scatter = [&](int64_t rows) {
+      y = RowsLike(device, x, rows);
+      y_scale = RowsLike(device, scale, rows);
+      const RowMap map{args.row_map, nullptr, slots.num_tokens, slots.top_k, rows};
+      Scatter(ctx, {map, PlaneOf(x, y), {PlaneOf(scale, y_scale)}});
+    };
+    if (slots.top_k > 1) return scatter(DigestAndRead(ctx, args, slots, [] {}).rows_needed);
+    // With one slot per token the result is at most as large as x, so the copy need not wait for
+    // the host to learn N.
+    const int64_t rows =
+        DigestAndRead(ctx, args, slots, [&] { scatter(slots.num_tokens); }).rows_needed;
+    Shrink(y, {rows, hidden});
+    if (scale.defined()) Shrink(y_scale, {rows, scale.shape()[1]});
+  });
+  return {y, y_scale, counts, row_map};
+}
+
+Shapes DigestPermuteShapes(const Shape& x, const MaybeShape& scale, const Shape& expert_idx,
+                           int64_t num_experts) {
+  Shapes shapes = PermuteShapes(x, scale, {}, {kAny});
+  shapes.push_back({1, num_experts});
+  shapes.push_back({Dim(expert_idx, 0), Dim(expert_idx, 1, 1)});
+  return shapes;
+}
+
+Dtypes DigestPermuteDtypes(DataType x, const MaybeDtype& scale, DataType) {
+  return {x, scale ? *scale : DataType::FLOAT32, DataType::INT32, DataType::INT32};
+}
+
+}  // namespace
+}  // namespace pmd
+
+PD_BUILD_OP(pmd_permute)
+    .Inputs({"X", paddle::Optional("Scale"), "RowMap", "ExpertIndices"})
+    .Outputs({"Y", "YScale"})
+    .SetKernelFn(PD_KERNEL(pmd::ScatterRows))
+    .SetInferShapeFn(PD_INFER_SHAPE(pmd::PermuteShapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(pmd::PermuteDtypes));
+
+PD_BUILD_GRAD_OP(pmd_permute)
+    .Inputs({"RowMap", paddle::Grad("Y")})
+    .Outputs({paddle::Grad("X")})
+    .SetKernelFn(PD_KERNEL(pmd::PermuteGrad))
+    .SetInferShapeFn(PD_INFER_SHAPE(pmd::PermuteGradShapes));
+
+PD_BUILD_OP(pmd_sum_rows)
+    .Inputs({"Y", "RowMap", "ExpertIndices"})
+    .Outputs({"Out"})
+    .SetKernelFn(PD_KERNEL(pmd::SumRowsOp))
+    .SetInferShapeFn(PD_INFER_SHAPE(pmd::SumRowsShapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(pmd::SumRowsDtypes));
+
+PD_BUILD_GRAD_OP(pmd_sum_rows)
+    .Inputs({"RowMap", "ExpertIndices", paddle::Grad("Out")})
+    .Outputs({paddle::Grad("Y")})
+    .SetKernelFn(PD_KERNEL(pmd::SumRowsGrad))
+    .SetInferShapeFn(PD_INFER_SHAPE(pmd::SumRowsGradShapes));
+
+PD_BUILD_OP(pmd_digest_permute)
+    .Inputs({"X", paddle::Optional("Scale"), "ExpertIdx"})
+    .Outputs({"Y", "YScale", "Counts", "RowMap"})
+    .Attrs({"num_experts: int64_t"})
+    .SetKernelFn(PD_KERNEL(pmd::DigestPermute))
+    .SetInferShapeFn(PD_INFER_SHAPE(pmd::DigestPermuteShapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(pmd::DigestPermuteDtypes));
+
+PD_BUILD_GRAD_OP(pmd_digest_permute)
+    .Inputs({"RowMap", paddle::Grad("Y")})
+    .Outputs({paddle::Grad("X")})
+    .SetKernelFn(PD_KERNEL(pmd::PermuteGrad))
+    .SetInferShapeFn(PD_INFER_SHAPE(pmd::PermuteGradShapes));

@@ -1,0 +1,66 @@
+// What the adapters that run a digest or move rows have in common.
+#pragma once
+
+#include "kernels/digest.h"
+#include "kernels/scatter.h"
+#include "ops/device.h"
+
+namespace pmd {
+
+// The value of an integer attribute that was not given.
+constexpr int64_t kUnset = -1;
+
+// A digest of `slots` with no option set and no output attached.
+DigestArgs DigestOf(const Slots& slots, int64_t num_experts);
+void SetAlignment(DigestArgs& args, int64_t padding_alignment);
+// Returns the priorities, if there are any.
+Floats SetCapacity(DigestArgs& args, const Slots& slots, int64_t capacity, const Tensor& priority);
+
+// Raises if the digest met an invalid id, or needs more rows than int32 can number.
+void RequireValid(const DigestStatus& status, const Slots& slots, int num_experts);
+
+// Gives scratch memory to the outputs that the digest must write and the caller does not want.
+template <typename Ctx>
+void AttachScratch(const Ctx& ctx, DigestArgs& args) {
+  if (!args.row_map) args.row_map = ctx.template Scratch<int32_t>(args.num_slots);
+  int32_t* scratch = ctx.template Scratch<int32_t>(2 * args.num_experts + 1);
+  if (!args.offsets) args.offsets = scratch;
+  if (!args.counts) args.counts = scratch + args.num_experts + 1;
+}
+
+// Runs the digest, queues `behind` it whatever needs no counts, and waits for the digest alone.
+template <typename Ctx, typename Behind>
+DigestStatus DigestAndRead(const Ctx& ctx, DigestArgs args, const Slots& slots, Behind behind) {
+  args.mailbox = OpenMailbox(ctx);
+  Digest(ctx, args);
+  behind();
+  const DigestStatus status = ReadMailbox(ctx, args.mailbox);
+  RequireValid(status, slots, args.num_experts);
+  return status;
+}
+
+// Checks rows [T, H] of any dtype, and their optional scales [T, S]. Returns H.
+int64_t RequireTokens(const Tensor& x, const Tensor& scale, int64_t num_tokens);
+
+inline int64_t RowBytes(const Tensor& rows) {
+  return rows.defined() ? rows.shape()[1] * ItemBytes(rows) : 0;
+}
+
+inline Plane PlaneOf(const Tensor& from, const Tensor& to) {
+  return Plane::Dense(DataOf(from), DataOf(to), RowBytes(from));
+}
+
+// `num_rows` rows like those of `like`, or an empty vector if that is absent.
+Tensor RowsLike(const Device& device, const Tensor& like, int64_t num_rows);
+
+// The scatter and the plain gather as whole operators. Each is the other's gradient.
+Tensors ScatterRows(const Tensor& x, const Tensor& scale, const Tensor& row_map,
+                    const Tensor& expert_indices);
+Tensor SumRows(const Tensor& y, const Tensor& row_map);
+
+// For shape inference, which must not fail on a shape that the kernel will refuse.
+inline int64_t Dim(const Shape& shape, size_t axis, int64_t otherwise = kAny) {
+  return axis < shape.size() ? shape[axis] : otherwise;
+}
+
+}  // namespace pmd

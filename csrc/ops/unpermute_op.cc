@@ -1,0 +1,167 @@
+// pmd_unpermute: the gather with weights, bias, residual or float8 rows.
+#include "kernels/gather.h"
+#include "kernels/slots.h"
+#include "ops/registration.h"
+
+namespace pmd {
+namespace {
+
+DataType ResultDtype(DataType rows) { return phi::SizeOf(rows) == 1 ? DataType::BFLOAT16 : rows; }
+
+// `float8_format` says how to read uint8 rows, for Paddles with no float8 dtypes.
+Floats RowsOf(const Tensor& y, const std::string& float8_format) {
+  std::string format = float8_format;
+  if (IsFloat8(y.dtype())) {
+    format = NameOf(y.dtype()).substr(7, 4);
+    PMD_REQUIRE(float8_format.empty() || float8_format == format, "float8_format is ",
+                float8_format, ", but y has dtype ", NameOf(y.dtype()));
+  } else if (format.empty()) {
+    return FloatsOf(y, "y");
+  } else {
+    RequireDtype(y, "y, given a float8_format,", {DataType::UINT8});
+  }
+  PMD_REQUIRE(format == "e4m3" || format == "e5m2", "float8_format is ", format,
+              "; expected e4m3 or e5m2");
+  return {DataOf(y), format == "e4m3" ? FloatType::kE4M3 : FloatType::kE5M2};
+}
+
+Scales ScalesOf(const Tensor& scale, const Tensor& y) {
+  if (!scale.defined()) return {};
+  PMD_REQUIRE(ItemBytes(y) == 1, "y has dtype ", NameOf(y.dtype()),
+              "; expected float8 beside a scale");
+  RequireDtype(scale, "scale", {DataType::FLOAT32, DataType::INT32});
+  const int64_t rows = y.shape()[0], count = CeilDiv(y.shape()[1], kColumnsPerScale);
+  if (scale.dtype() == DataType::FLOAT32) {
+    RequireShape(scale, "scale", "[N, ceil(H / 128)]", {rows, count});
+    return {DataOf(scale), count, false};
+  }
+  RequireShape(scale, "scale", "[N, ceil(H / 512)]", {rows, CeilDiv(count, 4)});
+  return {DataOf(scale), RoundUp(count, 4), true};
+}
+
+// Weights, a bias or a residual: of the result's dtype, or float32 beside half precision.
+Floats OperandOf(const Device& device, const Tensor& operand, const char* name, DataType result) {
+  if (!operand.defined()) return {};
+  device.RequireHere(operand, name);
+  RequireDtype(operand, name, {result, phi::SizeOf(result) == 2 ? DataType::FLOAT32 : result});
+  return FloatsOf(operand, name);
+}
+
+GatherArgs GatherOf(const Device& device, const Tensor& y, const Tensor& scale,
+                    const Tensor& row_map, const Tensor& indices, const Tensor& offsets,
+                    const Tensor& weights, const Tensor& bias, const Tensor& residual,
+                    const std::string& float8_format) {
+  device.RequireHere(scale, "scale");
+  for (const Tensor* part : {&row_map, &indices, &offsets}) device.RequireHere(*part, "the route");
+  GatherArgs args{RowMapOf(row_map, indices), RowsOf(y, float8_format)};
+  args.hidden = RequireShape(y, "y", "[N, H]", {args.map.num_rows, kAny})[1];
+  PMD_REQUIRE(args.hidden >= 1, "y has shape ", ShapeText(y.shape()), "; expected H of at least 1");
+  args.scales = ScalesOf(scale, y);
+
+  const DataType result = ResultDtype(y.dtype());
+  args.weights = OperandOf(device, weights, "weights", result);
+  args.bias = OperandOf(device, bias, "bias", result);
+  args.residual = OperandOf(device, residual, "residual", result);
+  RequirePerSlot(weights, "weights", args.map.num_tokens, args.map.top_k);
+  if (bias.defined()) {
+    RequireDtype(offsets, "expert_offsets", {DataType::INT32});
+    const int64_t num_experts = RequireShape(offsets, "expert_offsets", "[E + 1]", {kAny})[0] - 1;
+    RequireRange(num_experts, "the route's number of experts", 1, kMaxExperts);
+    RequireShape(bias, "bias", "[E, H]", {num_experts, args.hidden});
+    args.num_experts = num_experts;
+  }
+  if (residual.defined()) {
+    RequireShape(residual, "residual", "[T, H]", {args.map.num_tokens, args.hidden});
+  }
+  return args;
+}
+
+Tensors Unpermute(const Tensor& y, const Tensor& scale, const Tensor& row_map,
+                  const Tensor& indices, const Tensor& offsets, const Tensor& weights,
+                  const Tensor& bias, const Tensor& residual, const std::string& float8_format) {
+  const Device device(y, "y");
+  const GatherArgs args =
+      GatherOf(device, y, scale, row_map, indices, offsets, weights, bias, residual, float8_format);
+  const Tensor out = device.Empty({args.map.num_tokens, args.hidden}, ResultDtype(y.dtype()));
+  device.Run([&](auto ctx) { Gather(ctx, args, DataOf(out)); });
+  return {out};
+}
+
+Tensors UnpermuteGrad(const Tensor& y, const Tensor& scale, const Tensor& row_map,
+                      const Tensor& indices, const Tensor& offsets, const Tensor& weights,
+                      const Tensor& bias, const Tensor& residual, const Tensor& out_grad,
+                      const std::string& float8_format) {
+  const Device device(y, "y");
+  const GatherArgs args =
+      GatherOf(device, y, scale, row_map, indices, offsets, weights, bias, residual, float8_format);
+  const char* grad_name = "the result's gradient";
+  device.RequireHere(out_grad, grad_name);
+  RequireDtype(out_grad, grad_name, {ResultDtype(y.dtype())});
+  RequireShape(out_grad, grad_name, "[T, H]", {args.map.num_tokens, args.hidden});
+
+  const auto like = [&](const Tensor& input) {
+    return input.defined() ? device.Empty(input.shape(), input.dtype()) : Tensor();
+  };
+  const bool is_float8 = ItemBytes(y) == 1;
+  const Tensor y_grad = is_float8 ? device.Empty({0}, y.dtype()) : like(y);
+  const Tensor weights_grad = like(weights), bias_grad = like(bias), residual_grad = like(residual);
+  device.Run([&](auto ctx) {
+    const Floats grad = FloatsOf(out_grad, grad_name);
+    if (weights.defined()) {
+      GatherGrad(ctx, {args, grad.data, DataOf(y_grad), FloatsOf(weights_grad, "weights")});
+    } else if (!is_float8) {
+      Scatter(ctx, {args.map, PlaneOf(out_grad, y_grad)});
+    }
+    if (bias.defined()) {
+      int32_t* slot_of_row = ctx.template Scratch<int32_t>(args.map.num_rows);
+      InvertRowMap(ctx, args.map, slot_of_row);
+      BiasGrad(ctx, {args.map, DataOf<int32_t>(offsets), slot_of_row, args.num_experts, args.hidden,
+                     args.weights, grad, FloatsOf(bias_grad, "bias")});
+    }
+    if (residual.defined() && residual.dtype() == out_grad.dtype()) {
+      CopyBytes(ctx, DataOf(residual_grad), grad.data, out_grad.numel() * ItemBytes(out_grad));
+    } else if (residual.defined()) {
+      ConvertFloats(ctx, grad, FloatsOf(residual_grad, "residual"), out_grad.numel());
+    }
+  });
+  return {y_grad, weights_grad, bias_grad, residual_grad};
+}
+
+Shapes UnpermuteShapes(const Shape& y, const MaybeShape&, const Shape& row_map, const Shape&,
+                       const MaybeShape&, const MaybeShape&, const MaybeShape&, const MaybeShape&) {
+  return {{Dim(row_map, 0), Dim(y, 1)}};
+}
+
+Dtypes UnpermuteDtypes(DataType y, const MaybeDtype&, DataType, DataType, const MaybeDtype&,
+                       const MaybeDtype&, const MaybeDtype&, const MaybeDtype&) {
+  return {ResultDtype(y)};
+}
+
+Shapes UnpermuteGradShapes(const Shape& y, const MaybeShape&, const Shape&, const Shape&,
+                           const MaybeShape&, const MaybeShape& weights, const MaybeShape& bias,
+                           const MaybeShape& residual, const Shape&) {
+  const auto like = [](const MaybeShape& input) { return input ? *input : Shape{}; };
+  return {y, like(weights), like(bias), like(residual)};
+}
+
+}  // namespace
+}  // namespace pmd
+
+PD_BUILD_OP(pmd_unpermute)
+    .Inputs({"Y", paddle::Optional("Scale"), "RowMap", "ExpertIndices", paddle::Optional("Offsets"),
+             paddle::Optional("Weights"), paddle::Optional("Bias"), paddle::Optional("Residual")})
+    .Outputs({"Out"})
+    .Attrs({"float8_format: std::string"})
+    .SetKernelFn(PD_KERNEL(pmd::Unpermute))
+    .SetInferShapeFn(PD_INFER_SHAPE(pmd::UnpermuteShapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(pmd::UnpermuteDtypes));
+
+PD_BUILD_GRAD_OP(pmd_unpermute)
+    .Inputs({"Y", paddle::Optional("Scale"), "RowMap", "ExpertIndices", paddle::Optional("Offsets"),
+             paddle::Optional("Weights"), paddle::Optional("Bias"), paddle::Optional("Residual"),
+             paddle::Grad("Out")})
+    .Outputs({paddle::Grad("Y"), paddle::Grad(paddle::Optional("Weights")),
+              paddle::Grad(paddle::Optional("Bias")), paddle::Grad(paddle::Optional("Residual"))})
+    .Attrs({"float8_format: std::string"})
+    .SetKernelFn(PD_KERNEL(pmd::UnpermuteGrad))
+    .SetInferShapeFn(PD_INFER_SHAPE(pmd::UnpermuteGradShapes));

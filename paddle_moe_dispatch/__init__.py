@@ -1,0 +1,42 @@
+"""Exact, deterministic Mixture-of-Experts token dispatch for PaddlePaddle.
+
+Importing the package registers its operators, and builds them first if need be.
+"""
+
+from . import compat
+from ._ops import LIBRARY as _LIBRARY
+from .distributed.all_to_all import moe_a2a_dispatch
+from .distributed.groups import new_group
+from .expert_choice import expert_choice_route
+from .permutation import permute, permute_weights, unpermute
+from .route import Route, dispatch_layout, routemap_digest
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Route",
+    "compat",
+    "dispatch_layout",
+    "expert_choice_route",
+    "library_path",
+    "moe_a2a_dispatch",
+    "new_group",
+    "permute",
+    "permute_weights",
+    "routemap_digest",
+    "unpermute",
+]
+
+
+def library_path() -> str:
+    """Find the shared library that holds the operators.
+
+    Returns:
+        Its path.
+
+    Examples:
+        >>> import paddle_moe_dispatch as pmd
+        >>> pmd.library_path().endswith(".so")
+        True
+    """
+    return str(_LIBRARY)

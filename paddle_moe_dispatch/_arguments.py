@@ -1,0 +1,69 @@
+"""Checks of what only Python can see. The operators check shapes, dtypes and places."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, Union
+
+from ._ops import UNSET
+from ._paddle import TENSOR_TYPES, dtype_name, paddle
+
+MAX_EXPERTS = 4096
+MAX_ROWS = 2**31 - 1
+_MAX_ATTRIBUTE = 2**63 - 1
+
+Rows = Union[paddle.Tensor, "tuple[paddle.Tensor, paddle.Tensor]"]
+"""Rows, or float8 rows and their scales."""
+
+
+def tensor(value: Any, name: str) -> paddle.Tensor:
+    if not isinstance(value, TENSOR_TYPES):
+        raise TypeError(f"{name} is of type {type(value).__name__}; expected a paddle.Tensor")
+    return value  # type: ignore[return-value]
+
+
+def optional_tensor(value: Any, name: str) -> paddle.Tensor | None:
+    return None if value is None else tensor(value, name)
+
+
+def integer(value: Any, name: str, low: int, high: int | None = None) -> int:
+    if type(value) is not int:
+        if isinstance(value, (bool, *TENSOR_TYPES)) or not hasattr(value, "__index__"):
+            raise TypeError(f"{name} is of type {type(value).__name__}; expected an int")
+        value = operator.index(value)
+    if value < low or (high is not None and value > high):
+        expected = f"at least {low}" if high is None else f"{low} to {high}"
+        raise ValueError(f"{name} is {value}; expected {expected}")
+    return min(value, _MAX_ATTRIBUTE)
+
+
+def optional_integer(value: Any, name: str, low: int, high: int | None = None) -> int:
+    return UNSET if value is None else integer(value, name, low, high)
+
+
+def expert_count(value: Any) -> int:
+    return integer(value, "num_experts", 1, MAX_EXPERTS)
+
+
+def rows_and_scale(value: Any, name: str) -> tuple[paddle.Tensor, paddle.Tensor | None]:
+    """Split `Rows`, and refuse a gradient that would be rounded to float8."""
+    scale = None
+    if isinstance(value, (tuple, list)):
+        if len(value) != 2:
+            raise TypeError(f"{name} has {len(value)} items; expected a tensor or (rows, scale)")
+        value, scale = value[0], tensor(value[1], "scale")
+    rows = tensor(value, name)
+    if scale is not None and not scale.stop_gradient:
+        raise ValueError("scale has stop_gradient=False, but scales carry no gradient")
+    if not rows.stop_gradient and not can_have_gradient(rows):
+        raise ValueError(
+            f"{name} has stop_gradient=False, but {dtype_name(rows.dtype)} rows carry no gradient"
+        )
+    return rows, scale
+
+
+def can_have_gradient(rows: paddle.Tensor) -> bool:
+    return dtype_name(rows.dtype) in {
+        *("float16", "bfloat16", "float32", "float64"),
+        *("complex64", "complex128"),
+    }

@@ -1,0 +1,46 @@
+"""Loads the operators and calls them, eagerly or into a static program."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from typing import Any
+
+from . import _paddle
+from ._build.cache import ensure_library
+from ._paddle import paddle
+
+LIBRARY = ensure_library()
+_paddle.load_operators(str(LIBRARY))
+
+# The value of an integer attribute that was not given.
+UNSET = -1
+
+
+@_paddle.operator_call
+def call(name: str, *arguments: Any) -> list[paddle.Tensor]:
+    """Run an operator on its inputs, None for an absent one, followed by its attributes."""
+    if not paddle.in_dynamic_mode():
+        return _paddle.append_operator(name, arguments)
+    results = _paddle.run_eagerly(name, *arguments)
+    # Paddle records a custom operator for autograd even under no_grad.
+    if not results[0].stop_gradient and not paddle.is_grad_enabled():
+        return [result.detach() for result in results]
+    return results
+
+
+@_paddle.untraced
+def constant(tensor: paddle.Tensor) -> paddle.Tensor:
+    """Mark a result as having no gradient. Paddle marks all of an operator's results alike."""
+    tensor.stop_gradient = True
+    return tensor
+
+
+def force_plain_kernels(plain: bool) -> None:
+    """Make Hopper and later GPUs run the code that older ones do."""
+    if paddle.is_compiled_with_cuda():
+        ctypes.CDLL(str(LIBRARY)).pmd_force_plain_kernels(int(plain))
+
+
+if os.environ.get("PADDLE_MOE_DISPATCH_PLAIN") == "1":
+    force_plain_kernels(True)

@@ -1,0 +1,113 @@
+"""Paddle itself, and all that this package takes from its internals or that differs by version."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+# Paddle 2.6 exports its own zlib, and can crash if this module is loaded after it.
+import numpy.random  # noqa: F401
+
+try:
+    import paddle
+except ModuleNotFoundError as error:
+    if error.name != "paddle":
+        raise
+    raise ModuleNotFoundError(
+        "paddle_moe_dispatch needs PaddlePaddle 2.6 or later. Install `paddlepaddle` for the CPU or"
+        " `paddlepaddle-gpu` for NVIDIA GPUs; this package's extras [cpu] and [gpu] do that.",
+        name="paddle",
+    ) from None
+
+from paddle.base import core, framework
+from paddle.base.layer_helper import LayerHelper
+from paddle.utils.cpp_extension import extension_utils
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+HAS_FLOAT8 = hasattr(paddle, "float8_e4m3fn")
+TENSOR_TYPES: tuple[type, ...] = (
+    core.eager.Tensor,
+    framework.Variable,
+    *(getattr(paddle.pir, name) for name in ("Value", "OpResult") if hasattr(paddle.pir, name)),
+)
+
+run_eagerly: Callable[..., list[paddle.Tensor]] = core.eager._run_custom_op  # type: ignore[attr-defined]
+_DTYPE_NAMES = {
+    getattr(paddle, name): name
+    for name in (
+        *("bool", "uint8", "int8", "int16", "int32", "int64"),
+        *("float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"),
+        *("complex64", "complex128"),
+    )
+    if hasattr(paddle, name)
+}
+
+
+def dtype_name(dtype: Any) -> str:
+    """The name that Paddle's own functions accept for `dtype`."""
+    return _DTYPE_NAMES.get(dtype) or str(dtype).rpartition(".")[2].lower()
+
+
+def untraced(function: Function) -> Function:
+    """Keep `to_static` from rewriting a function that already works in both modes."""
+    paddle.jit.not_to_static(function)
+    return function
+
+
+def operator_call(function: Function) -> Function:
+    """Make Paddle 3's bytecode tracer record a function as one step, as it does its own."""
+    marker = getattr(paddle.jit, "marker", None)
+    return marker.unified(function) if hasattr(marker, "unified") else untraced(function)  # type: ignore[union-attr]
+
+
+def load_operators(library: str) -> None:
+    extension_utils.load_op_meta_info_and_register_op(library)
+
+
+def append_operator(name: str, arguments: Sequence[Any]) -> list[paddle.Tensor]:
+    """Add an operator to the static program that is being built."""
+    if framework.in_pir_mode():
+        return list(paddle._C_ops._run_custom_op(name, *arguments))
+    input_names, attribute_names, output_names = extension_utils.parse_op_info(name)
+    helper = LayerHelper(name)
+    outputs = {output: helper.create_variable(dtype="float32") for output in output_names}
+    helper.append_op(
+        type=name,
+        inputs={key: value for key, value in zip(input_names, arguments) if value is not None},
+        outputs=outputs,
+        attrs=dict(zip(attribute_names, arguments[len(input_names) :])),
+    )
+    return list(outputs.values())
+
+
+def empty(shape: Sequence[int], dtype: Any, place: Any) -> paddle.Tensor:
+    """Uninitialised memory on `place`. Autograd drops a tensor that has none, even of no rows."""
+    tensor: paddle.Tensor = paddle._C_ops.empty([max(shape[0], 1), *shape[1:]], dtype, place)
+    return tensor if shape[0] else tensor[:0]
+
+
+def tensor_beside(values: Any, other: paddle.Tensor) -> paddle.Tensor:
+    """A NumPy array as a tensor on the place of `other`, or as a constant of a static program."""
+    if paddle.in_dynamic_mode():
+        return paddle.to_tensor(values, place=other.place)
+    return paddle.assign(values)
+
+
+def row_view(tensor: paddle.Tensor, begin: int, end: int) -> paddle.Tensor:
+    """At least one row of a contiguous tensor, on the same memory and outside autograd."""
+    return tensor._slice(begin, end)  # type: ignore[attr-defined,no-any-return]
+
+
+def current_place() -> Any:
+    return framework._current_expected_place()
+
+
+def nccl_batch(group: Any) -> AbstractContextManager[None]:
+    """Make the sends and receives inside one NCCL group call."""
+    module = importlib.import_module("paddle.distributed.communication.batch_isend_irecv")
+    if hasattr(module, "_coalescing_manager"):
+        return module._coalescing_manager(group)  # type: ignore[no-any-return]
+    return module._with_batch_p2p_guard("NCCL")  # type: ignore[no-any-return]
