@@ -1,0 +1,47 @@
+import zlib
+
+import numpy as np
+import pytest
+import support
+
+from paddle_moe_dispatch._ops import force_plain_kernels
+from paddle_moe_dispatch._paddle import paddle
+from paddle_moe_dispatch.distributed.local_ranks import num_gpus
+
+GPU_PLACES = ["gpu", "gpu_plain"] if num_gpus() else []
+
+
+@pytest.fixture(autouse=True)
+def on_cpu_by_default():
+    paddle.set_device("cpu")
+
+
+def _use(name):
+    paddle.set_device("cpu" if name == "cpu" else "gpu:0")
+    force_plain_kernels(name == "gpu_plain")
+    yield name
+    force_plain_kernels(False)
+
+
+@pytest.fixture(params=["cpu", *GPU_PLACES])
+def place(request, on_cpu_by_default):
+    """Each place there is. `gpu_plain` is the GPU without Hopper's instructions."""
+    yield from _use(request.param)
+
+
+@pytest.fixture(params=GPU_PLACES or [pytest.param("gpu", marks=pytest.mark.skip("no GPU"))])
+def gpu(request, on_cpu_by_default):
+    yield from _use(request.param)
+
+
+@pytest.fixture
+def full_place(place):
+    """Each place on which Paddle's own kernels run too."""
+    if not support.builtins_work():
+        pytest.skip("this Paddle has no kernels for this GPU")
+    return place
+
+
+@pytest.fixture
+def rng(request):
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))

@@ -1,0 +1,170 @@
+import itertools
+
+import numpy as np
+import pytest
+import reference as ref
+from support import (
+    array,
+    assert_bits,
+    assert_rounded,
+    backward,
+    offset_tensor,
+    poison,
+    routes,
+    tensor,
+)
+from test_permute import TOP_K_EDGES
+
+import paddle_moe_dispatch as pmd
+from paddle_moe_dispatch._paddle import HAS_FLOAT8
+
+OPERANDS = ["weights", "bias", "residual"]
+SUBSETS = [names for size in range(4) for names in itertools.combinations(OPERANDS, size)]
+
+
+def check_unpermute(rng, ids, num_experts, hidden, dtype, operands, scale_dtype=None, alignment=4):
+    """Forward and backward against float64, twice. `operands` maps names to dtypes."""
+    route, expected = routes(ids, num_experts, padding_alignment=alignment)
+    num_rows, is_float8 = len(expected.expert_indices), dtype in ref.FLOAT8S
+    result_dtype = "bfloat16" if is_float8 else dtype
+    shapes = {"weights": ids.shape, "bias": (num_experts, hidden), "residual": (len(ids), hidden)}
+    dtypes = {"y": dtype, **operands}
+    stored = {name: ref.random_values(rng, shapes[name], one) for name, one in operands.items()}
+    stored["y"] = ref.random_values(rng, (num_rows, hidden), dtype)
+    stored["y"][expected.expert_indices < 0] = 255 if is_float8 else ref.narrow(np.nan, dtype)
+    exact = {name: ref.widen(stored[name], dtypes[name]) for name in stored}
+    scale = None
+    if scale_dtype == "float32":
+        scale = rng.random((num_rows, -(-hidden // 128)), np.float32)
+    elif scale_dtype == "int32":
+        scale = rng.integers(120, 130, (num_rows, -(-hidden // 512) * 4), np.uint8).view(np.int32)
+    if scale is not None:
+        exact["y"] *= ref.column_scales(scale, hidden)
+    sizes = {name: np.abs(values) for name, values in exact.items()}
+    grad = ref.random_values(rng, (len(ids), hidden), result_dtype)
+    wide_grad = ref.widen(grad, result_dtype)
+    grads = ref.unpermute_grads(wide_grad, route=expected, **exact)
+    grad_sizes = ref.unpermute_grads(np.abs(wide_grad), route=expected, **sizes)
+    terms = {"y": 1, "weights": hidden, "bias": ids.size, "residual": 1}
+    named_format = {"float8_format": dtype[7:11]} if is_float8 and not HAS_FLOAT8 else {}
+
+    runs = []
+    for _ in range(2):
+        leaves = {name: tensor(stored[name], grad=True) for name in operands}
+        y = tensor(stored["y"], dtype, grad=not is_float8)
+        rows = y if scale is None else (y, tensor(scale))
+        out = pmd.unpermute(rows, route, **leaves, **named_format)
+        wanted, size = (ref.unpermute(route=expected, **one) for one in (exact, sizes))
+        assert_rounded(out, wanted, result_dtype, size, ids.shape[1] + 1)
+        if not is_float8:
+            leaves["y"] = y
+        if leaves:
+            poison(stored["y"].nbytes)
+            backward(out, grad)
+        for name, leaf in leaves.items():
+            assert_rounded(leaf.grad, grads[name], dtypes[name], grad_sizes[name], terms[name])
+        runs.append([array(one) for one in (out, *(leaf.grad for leaf in leaves.values()))])
+    for first, second in zip(*runs):
+        assert_bits(first, second)
+
+
+@pytest.mark.parametrize("dtype", ref.FLOATS)
+@pytest.mark.parametrize("names", SUBSETS, ids="+".join)
+@pytest.mark.parametrize("hidden", [7, 1064])
+def test_every_operand(place, rng, dtype, names, hidden):
+    ids = ref.random_ids(rng, 45, 3, 5)
+    check_unpermute(rng, ids, 5, hidden, dtype, dict.fromkeys(names, dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("in_float32", SUBSETS[1:], ids="+".join)
+@pytest.mark.parametrize("hidden", [5, 264])
+def test_the_dtype_mixes_of_amp(place, rng, dtype, in_float32, hidden):
+    operands = {name: "float32" if name in in_float32 else dtype for name in OPERANDS}
+    check_unpermute(rng, ref.random_ids(rng, 45, 4, 9), 9, hidden, dtype, operands)
+
+
+@pytest.mark.parametrize("top_k", TOP_K_EDGES)
+def test_every_top_k_bucket(place, rng, top_k):
+    ids = ref.random_ids(rng, 11, top_k, 385)
+    check_unpermute(rng, ids, 385, 4360, "bfloat16", {"weights": "float32"}, alignment=1)
+
+
+@pytest.mark.parametrize("num_experts", [64, 4096])
+def test_a_dense_map(place, rng, num_experts):
+    ids = np.where(rng.random((23, num_experts)) < 5 / num_experts, np.arange(num_experts), -1)
+    check_unpermute(rng, ids, num_experts, 72, "float32", dict.fromkeys(OPERANDS, "float32"))
+
+
+def test_mostly_padding_and_one_hot_expert(place, rng):
+    operands = dict.fromkeys(OPERANDS, "float32")
+    check_unpermute(rng, np.array([[1]]), 3, 40, "bfloat16", operands, alignment=200)
+    check_unpermute(rng, np.ones((3000, 2), int), 3, 40, "bfloat16", operands)
+
+
+@pytest.mark.parametrize("dtype", ref.FLOAT8S)
+@pytest.mark.parametrize("scale_dtype", [None, "float32", "int32"])
+@pytest.mark.parametrize(("top_k", "hidden"), [(1, 1024), (2, 648), (8, 640), (40, 131)])
+def test_float8_rows(place, rng, dtype, scale_dtype, top_k, hidden):
+    ids = ref.random_ids(rng, 20, top_k, 5)
+    for operands in [{}, {"weights": "float32"}, dict.fromkeys(OPERANDS, "bfloat16")]:
+        check_unpermute(rng, ids, 5, hidden, dtype, operands, scale_dtype)
+
+
+@pytest.mark.parametrize("dtype", [*ref.FLOAT8S, "float16", "bfloat16"])
+def test_every_value_of_a_narrow_type(place, dtype):
+    is_float8 = dtype in ref.FLOAT8S
+    codes = np.arange(256, dtype=np.uint8) if is_float8 else np.arange(65536, dtype=np.uint16)
+    y, result_dtype = (
+        codes.view(ref.STORAGE.get(dtype, dtype))[None],
+        "bfloat16" if is_float8 else dtype,
+    )
+    route, _ = routes(np.array([0]), 1)
+    out = array(
+        pmd.unpermute(tensor(y, dtype), route, float8_format=dtype[7:11] if is_float8 else None)
+    )
+    np.testing.assert_array_equal(ref.widen(out, result_dtype), ref.widen(y, dtype))
+    assert np.signbit(ref.widen(out, result_dtype))[0, len(codes) // 2]
+
+
+def test_float16_sums_round_to_nearest_even(place, rng):
+    y = ref.random_bits(rng, (2, 200_000), "float16")
+    y[~np.isfinite(y)] = 0
+    route, expected = routes(np.array([[0, 1]]), 2)
+    assert_bits(pmd.unpermute(tensor(y), route), ref.sum_rows(y, expected.row_map, "float16"))
+
+
+def test_the_ends_of_ue8m0(place):
+    route, _ = routes(np.array([0]), 1)
+    y = tensor(np.full((1, 512), 0x40, np.uint8), "float8_e4m3fn")  # 2.0
+    scale = tensor(np.array([[0, 127, 253, 255]], np.uint8).view(np.int32))
+    out = ref.widen(array(pmd.unpermute((y, scale), route)), "bfloat16")
+    np.testing.assert_array_equal(out[0, ::128], [2.0**-126, 2, 2.0**127, np.nan])
+
+
+def test_bfloat16_is_summed_in_float32(place):
+    route, _ = routes(np.arange(8)[None], 8)
+    y = ref.narrow(np.array([[256.0]] + [[1.0]] * 7), "bfloat16")
+    assert_bits(pmd.unpermute(tensor(y), route), ref.narrow([[264.0]], "bfloat16"))
+
+
+def test_no_rows_unpermute_to_zeros(place):
+    route, _ = routes(np.full((5, 2), -1), 3)
+    y, weights = (
+        tensor(np.empty((0, 8), np.float32), grad=True),
+        tensor(np.ones((5, 2), np.float32), grad=True),
+    )
+    out = pmd.unpermute(y, route, weights)
+    assert_bits(out, np.zeros((5, 8), np.float32))
+    backward(out, np.ones((5, 8), np.float32))
+    assert_bits(weights.grad, np.zeros((5, 2), np.float32))
+
+
+@pytest.mark.parametrize("moved", ["y", "bias", "residual"])
+def test_an_operand_at_an_odd_offset(place, rng, moved):
+    route, expected = routes(ref.random_ids(rng, 12, 2, 3), 3)
+    shapes = {"y": (len(expected.expert_indices), 64), "bias": (3, 64), "residual": (12, 64)}
+    stored = {name: ref.random_values(rng, shape, "bfloat16") for name, shape in shapes.items()}
+    clean = {name: tensor(values) for name, values in stored.items()}
+    odd = {**clean, moved: offset_tensor(stored[moved], 1)}
+    assert_bits(pmd.unpermute(route=route, **odd), array(pmd.unpermute(route=route, **clean)))
