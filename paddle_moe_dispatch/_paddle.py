@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -27,6 +28,7 @@ from paddle.utils.cpp_extension import extension_utils
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_IS_PADDLE_2 = paddle.__version__.startswith("2.")
 HAS_FLOAT8 = hasattr(paddle, "float8_e4m3fn")
 TENSOR_TYPES: tuple[type, ...] = (
     core.eager.Tensor,
@@ -81,6 +83,35 @@ def append_operator(name: str, arguments: Sequence[Any]) -> list[paddle.Tensor]:
         attrs=dict(zip(attribute_names, arguments[len(input_names) :])),
     )
     return list(outputs.values())
+
+
+def inputs_for_backward(inputs: list[Any], differentiable: Sequence[int]) -> list[Any]:
+    """Adapt the inputs of an operator whose gradient operator has optional results.
+
+    An absent input becomes a tensor of shape [0, 0, 0] where Paddle needs one: its programs cannot
+    hold a gradient operator with an absent result, and 2.6 crashes on saving an absent input under
+    non-reentrant `recompute`. The programs of 2.6 also need every gradient to be wanted, or none.
+    """
+    if paddle.in_dynamic_mode():
+        if not _IS_PADDLE_2:
+            return inputs
+        return [_eager_placeholder() if one is None else one for one in inputs]
+    is_pir, inputs = framework.in_pir_mode(), list(inputs)
+    if not is_pir and all(inputs[i] is None or inputs[i].stop_gradient for i in differentiable):
+        return inputs
+    for i in differentiable:
+        if inputs[i] is None:
+            inputs[i] = paddle.empty([0, 0, 0])
+            inputs[i].stop_gradient = is_pir
+        elif inputs[i].stop_gradient and not is_pir:
+            inputs[i] = paddle.assign(inputs[i])
+            inputs[i].stop_gradient = False
+    return inputs
+
+
+@functools.cache
+def _eager_placeholder() -> paddle.Tensor:
+    return paddle._C_ops.empty([0, 0, 0], paddle.float32, paddle.CPUPlace())
 
 
 def empty(shape: Sequence[int], dtype: Any, place: Any) -> paddle.Tensor:

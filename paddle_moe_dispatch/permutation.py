@@ -7,7 +7,7 @@ from typing import Any
 from . import _arguments as check
 from ._arguments import Rows
 from ._ops import call
-from ._paddle import HAS_FLOAT8, dtype_name, paddle, untraced
+from ._paddle import HAS_FLOAT8, dtype_name, inputs_for_backward, operator_call, paddle, untraced
 from .route import Route
 
 
@@ -131,5 +131,11 @@ def gather(
     is_plain = weights is None and bias is None and residual is None and scale is None
     if is_plain and float8_format is None and check.can_have_gradient(rows):
         return call("pmd_sum_rows", rows, row_map, indices)[0]
-    inputs = (rows, scale, row_map, indices, offsets, weights, bias, residual)
-    return call("pmd_unpermute", *inputs, float8_format or "")[0]
+    inputs = [rows, scale, row_map, indices, offsets, weights, bias, residual]
+    return _call_unpermute(inputs, float8_format or "")
+
+
+@operator_call
+def _call_unpermute(inputs: list[Any], float8_format: str) -> paddle.Tensor:
+    inputs = inputs_for_backward(inputs, differentiable=(0, 5, 6, 7))
+    return call("pmd_unpermute", *inputs, float8_format)[0]

@@ -20,6 +20,9 @@ Shapes PermuteGradShapes(const Shape& row_map, const Shape& y_grad) {
   return {{Dim(row_map, 0), Dim(y_grad, 1)}};
 }
 
+// Paddle takes a gradient for float32 unless its tensor is an input, or this says otherwise.
+Dtypes PermuteGradDtypes(DataType, DataType y_grad) { return {y_grad}; }
+
 // Unlike pmd_unpermute, this keeps no rows alive for its backward pass.
 Tensors SumRowsOp(const Tensor& y, const Tensor& row_map, const Tensor& expert_indices) {
   RequireShape(y, "y", "[N, H]", {RowMapOf(row_map, expert_indices).num_rows, kAny});
@@ -39,6 +42,8 @@ Tensors SumRowsGrad(const Tensor& row_map, const Tensor& expert_indices, const T
 Shapes SumRowsGradShapes(const Shape&, const Shape& indices, const Shape& out_grad) {
   return {{Dim(indices, 0), Dim(out_grad, 1)}};
 }
+
+Dtypes SumRowsGradDtypes(DataType, DataType, DataType out_grad) { return {out_grad}; }
 
 Tensors DigestPermute(const Tensor& x, const Tensor& scale, const Tensor& expert_idx,
                       int64_t num_experts) {
@@ -99,7 +104,8 @@ PD_BUILD_GRAD_OP(pmd_permute)
     .Inputs({"RowMap", paddle::Grad("Y")})
     .Outputs({paddle::Grad("X")})
     .SetKernelFn(PD_KERNEL(pmd::PermuteGrad))
-    .SetInferShapeFn(PD_INFER_SHAPE(pmd::PermuteGradShapes));
+    .SetInferShapeFn(PD_INFER_SHAPE(pmd::PermuteGradShapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(pmd::PermuteGradDtypes));
 
 PD_BUILD_OP(pmd_sum_rows)
     .Inputs({"Y", "RowMap", "ExpertIndices"})
@@ -112,7 +118,8 @@ PD_BUILD_GRAD_OP(pmd_sum_rows)
     .Inputs({"RowMap", "ExpertIndices", paddle::Grad("Out")})
     .Outputs({paddle::Grad("Y")})
     .SetKernelFn(PD_KERNEL(pmd::SumRowsGrad))
-    .SetInferShapeFn(PD_INFER_SHAPE(pmd::SumRowsGradShapes));
+    .SetInferShapeFn(PD_INFER_SHAPE(pmd::SumRowsGradShapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(pmd::SumRowsGradDtypes));
 
 PD_BUILD_OP(pmd_digest_permute)
     .Inputs({"X", paddle::Optional("Scale"), "ExpertIdx"})
@@ -126,4 +133,5 @@ PD_BUILD_GRAD_OP(pmd_digest_permute)
     .Inputs({"RowMap", paddle::Grad("Y")})
     .Outputs({paddle::Grad("X")})
     .SetKernelFn(PD_KERNEL(pmd::PermuteGrad))
-    .SetInferShapeFn(PD_INFER_SHAPE(pmd::PermuteGradShapes));
+    .SetInferShapeFn(PD_INFER_SHAPE(pmd::PermuteGradShapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(pmd::PermuteGradDtypes));

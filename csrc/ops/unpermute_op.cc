@@ -6,6 +6,9 @@
 namespace pmd {
 namespace {
 
+// A tensor of this shape stands for an absent one. See `inputs_for_backward` in _paddle.py.
+bool IsGiven(const Tensor& input) { return input.defined() && input.shape() != Shape{0, 0, 0}; }
+
 DataType ResultDtype(DataType rows) { return phi::SizeOf(rows) == 1 ? DataType::BFLOAT16 : rows; }
 
 // `float8_format` says how to read uint8 rows, for Paddles with no float8 dtypes.
@@ -26,7 +29,7 @@ Floats RowsOf(const Tensor& y, const std::string& float8_format) {
 }
 
 Scales ScalesOf(const Tensor& scale, const Tensor& y) {
-  if (!scale.defined()) return {};
+  if (!IsGiven(scale)) return {};
   PMD_REQUIRE(ItemBytes(y) == 1, "y has dtype ", NameOf(y.dtype()),
               "; expected float8 beside a scale");
   RequireDtype(scale, "scale", {DataType::FLOAT32, DataType::INT32});
@@ -41,7 +44,7 @@ Scales ScalesOf(const Tensor& scale, const Tensor& y) {
 
 // Weights, a bias or a residual: of the result's dtype, or float32 beside half precision.
 Floats OperandOf(const Device& device, const Tensor& operand, const char* name, DataType result) {
-  if (!operand.defined()) return {};
+  if (!IsGiven(operand)) return {};
   device.RequireHere(operand, name);
   RequireDtype(operand, name, {result, phi::SizeOf(result) == 2 ? DataType::FLOAT32 : result});
   return FloatsOf(operand, name);
@@ -62,15 +65,15 @@ GatherArgs GatherOf(const Device& device, const Tensor& y, const Tensor& scale,
   args.weights = OperandOf(device, weights, "weights", result);
   args.bias = OperandOf(device, bias, "bias", result);
   args.residual = OperandOf(device, residual, "residual", result);
-  RequirePerSlot(weights, "weights", args.map.num_tokens, args.map.top_k);
-  if (bias.defined()) {
+  if (IsGiven(weights)) RequirePerSlot(weights, "weights", args.map.num_tokens, args.map.top_k);
+  if (IsGiven(bias)) {
     RequireDtype(offsets, "expert_offsets", {DataType::INT32});
     const int64_t num_experts = RequireShape(offsets, "expert_offsets", "[E + 1]", {kAny})[0] - 1;
     RequireRange(num_experts, "the route's number of experts", 1, kMaxExperts);
     RequireShape(bias, "bias", "[E, H]", {num_experts, args.hidden});
     args.num_experts = num_experts;
   }
-  if (residual.defined()) {
+  if (IsGiven(residual)) {
     RequireShape(residual, "residual", "[T, H]", {args.map.num_tokens, args.hidden});
   }
   return args;
@@ -107,20 +110,20 @@ Tensors UnpermuteGrad(const Tensor& y, const Tensor& scale, const Tensor& row_ma
   const Tensor weights_grad = like(weights), bias_grad = like(bias), residual_grad = like(residual);
   device.Run([&](auto ctx) {
     const Floats grad = FloatsOf(out_grad, grad_name);
-    if (weights.defined()) {
+    if (IsGiven(weights)) {
       GatherGrad(ctx, {args, grad.data, DataOf(y_grad), FloatsOf(weights_grad, "weights")});
     } else if (!is_float8) {
       Scatter(ctx, {args.map, PlaneOf(out_grad, y_grad)});
     }
-    if (bias.defined()) {
+    if (IsGiven(bias)) {
       int32_t* slot_of_row = ctx.template Scratch<int32_t>(args.map.num_rows);
       InvertRowMap(ctx, args.map, slot_of_row);
       BiasGrad(ctx, {args.map, DataOf<int32_t>(offsets), slot_of_row, args.num_experts, args.hidden,
                      args.weights, grad, FloatsOf(bias_grad, "bias")});
     }
-    if (residual.defined() && residual.dtype() == out_grad.dtype()) {
+    if (IsGiven(residual) && residual.dtype() == out_grad.dtype()) {
       CopyBytes(ctx, DataOf(residual_grad), grad.data, out_grad.numel() * ItemBytes(out_grad));
-    } else if (residual.defined()) {
+    } else if (IsGiven(residual)) {
       ConvertFloats(ctx, grad, FloatsOf(residual_grad, "residual"), out_grad.numel());
     }
   });

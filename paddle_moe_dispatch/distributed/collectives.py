@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -117,5 +116,8 @@ def partners(rank: int, num_ranks: int) -> list[int | None]:
 
 def _skip_gloo_call(group: Group) -> None:
     """Paddle counts an empty all-reduce as a call, and gloo refuses it before it sends anything."""
-    with contextlib.suppress(RuntimeError):
-        dist.all_reduce(_paddle.empty([0], paddle.float32, paddle.CPUPlace()), group=group)
+    try:
+        dist.all_reduce(paddle.to_tensor([], place=paddle.CPUPlace()), group=group)
+    except RuntimeError as error:
+        if "opts.elements > 0" not in str(error):
+            raise

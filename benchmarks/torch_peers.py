@@ -1,0 +1,167 @@
+"""The peers, in a process of their own: PyTorch and Paddle may need different CUDA libraries.
+
+Transformer Engine's and Liger's Triton kernels are loaded from their installed packages by path,
+which needs neither's compiled parts. A peer that is not installed is left out.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from shapes import Shape, draw_ids, num_buffers
+
+Times = dict[str, float]
+
+
+def measure(job: str, shapes: Sequence[Shape], device: str) -> list[Times]:
+    """Microseconds by peer and work, for each shape. Empty without PyTorch."""
+    if importlib.util.find_spec("torch") is None:
+        print("PyTorch is not installed, so no peer is measured")
+        return [{} for _ in shapes]
+    with tempfile.NamedTemporaryFile("r") as results:
+        request = json.dumps([job, shapes, device, results.name])
+        subprocess.run([sys.executable, __file__, request], check=True)
+        return list(json.load(results))
+
+
+def usual_way(torch: Any, x: Any, ids: Any, num_experts: int, num_ranks: int = 1) -> Any:
+    """Sort, gather and count, then regroup what arrived by expert. The exchange is left out."""
+    order = torch.argsort(ids.flatten(), stable=True)
+    arrived = x[order // ids.shape[1]]
+    counts = torch.bincount(ids.flatten(), minlength=num_experts).view(num_ranks, -1).tolist()
+    y, starts, at = torch.empty_like(arrived), {}, 0
+    for rank, row in enumerate(counts):
+        for expert, count in enumerate(row):
+            starts[rank, expert] = at
+            at += count
+    at = 0
+    for expert in range(num_experts // num_ranks):
+        for rank in range(num_ranks):
+            start, count = starts[rank, expert], counts[rank][expert]
+            y[at : at + count] = arrived[start : start + count]
+            at += count
+    return y
+
+
+def _main_job(torch: Any, shape: Shape, device: str) -> Times:
+    x = torch.randn(shape.tokens, shape.hidden, device=device).bfloat16()
+    ids, times = torch.from_numpy(draw_ids(shape, 0)).to(device), []
+    for _ in range(12):
+        start = time.perf_counter()
+        usual_way(torch, x, ids, shape.experts)
+        if device != "cpu":
+            torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) * 1e6)
+    return {"usual": statistics.median(times[2:])}
+
+
+def _load(name: str) -> Any:
+    package, *rest = name.split(".")
+    found = importlib.util.find_spec(package)
+    if name in sys.modules or found is None or not found.submodule_search_locations:
+        return sys.modules.get(name)
+    path = Path(found.submodule_search_locations[0], *rest).with_suffix(".py")
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
+def _graph_us(torch: Any, step: Callable[[Any], object], sets: list[Any]) -> float:
+    step(sets[0])  # compiles and tunes
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = [step(one) for one in sets]
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    times = []
+    for _ in range(15):
+        graph.replay()
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3 / len(results))
+    return float(statistics.median(times))
+
+
+def _one_device(torch: Any, shape: Shape, device: str) -> Times:
+    _, tokens, hidden, top_k, experts = shape
+    rows, sets, times = tokens * top_k, [], {}
+    for seed in range(num_buffers(shape)):
+        ids = torch.from_numpy(draw_ids(shape, seed)).to(device).long()
+        weights = torch.rand(tokens, top_k, device=device)
+        dense = torch.zeros(tokens, experts, device=device).scatter(1, ids, weights + 1)
+        order = ids.flatten().argsort(stable=True)
+        x, y = (torch.randn(n, hidden, device=device, dtype=torch.bfloat16) for n in (tokens, rows))
+        sets.append(
+            {
+                "x": x,
+                "y": y,
+                "weights": weights,
+                "probs": dense,
+                "mask": dense > 0,
+                "rows": order.argsort().int(),
+            }
+        )
+
+    if _load("transformer_engine.common.triton.permutation"):
+        te = _load("transformer_engine.pytorch.triton.permutation")
+        for one in sets:
+            one["map"] = te.make_row_id_map(one["mask"], tokens, experts)
+        steps = {
+            "permute": lambda s: te.permute_with_mask_map(
+                s["x"],
+                te.make_row_id_map(s["mask"], tokens, experts),
+                None,
+                None,
+                None,
+                tokens,
+                experts,
+                rows,
+                hidden,
+                None,
+            ),
+            "unpermute": lambda s: te.unpermute_with_mask_map(
+                s["y"], s["map"], s["probs"], None, None, tokens, experts, hidden
+            ),
+            "backward": lambda s: te.unpermute_with_mask_map_bwd_with_merging_probs(
+                s["x"], s["map"], s["y"], s["probs"], None, tokens, experts, rows, hidden
+            ),
+        }
+        times |= {f"TE Triton/{work}": _graph_us(torch, step, sets) for work, step in steps.items()}
+
+    if liger := _load("liger_kernel.ops.fused_moe_kernels"):
+        kernel = liger._token_gather_weighted_sum_kernel
+        # Its loop over H is unrolled, so the tunings with narrow tiles take minutes to compile.
+        kernel.configs = [one for one in kernel.configs if one.kwargs["BLOCK_H"] == 512]
+
+        def gather(s: dict[str, Any]) -> object:
+            out = torch.empty_like(s["x"])
+            sizes = (hidden, top_k, hidden, 1, hidden, 1)
+            kernel[(tokens,)](s["y"], s["weights"], s["rows"], out, *sizes, w_is_None=False)
+            return out
+
+        times["Liger/unpermute"] = _graph_us(torch, gather, sets)
+    return times
+
+
+def _serve(request: str) -> None:
+    import torch
+
+    job, shapes, device, path = json.loads(request)
+    run = {"main_job": _main_job, "one_device": _one_device}[job]
+    Path(path).write_text(json.dumps([run(torch, Shape(*shape), device) for shape in shapes]))
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])

@@ -1,0 +1,82 @@
+"""Runs scenarios on real ranks. Each set of ranks starts once and runs all of a module's.
+
+A scenario is a function of the world: its rank, size, group, a shared folder and `rng`.
+Every rank can draw every rank's input from the shared seed.
+"""
+
+import functools
+import importlib
+import json
+import sys
+import tempfile
+import traceback
+import zlib
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from paddle_moe_dispatch._paddle import paddle
+from paddle_moe_dispatch.distributed.local_ranks import num_gpus, run_local_ranks
+
+GLOO = [("gloo", 2), ("gloo", 3), ("gloo", 4)]
+NCCL = [("gpu_nccl", 2), ("gpu_nccl", 4)] if num_gpus() else []
+
+
+def scenarios_of(module):
+    return [name for name in vars(module) if name.startswith("scenario_")]
+
+
+def on_ranks(module_name, worlds=GLOO + NCCL):
+    """A test with one case for each of the module's scenarios in each world."""
+
+    @pytest.mark.parametrize("scenario", scenarios_of(sys.modules[module_name]))
+    @pytest.mark.parametrize(("backend", "size"), worlds)
+    def test(backend, size, scenario):
+        reports, trouble = _run(module_name, backend, size)
+        for rank, report in enumerate(reports):
+            assert report.get(scenario) == "passed", f"rank {rank}: {report.get(scenario, trouble)}"
+        assert not trouble
+
+    return test
+
+
+@functools.cache
+def _run(module_name, backend, size):
+    with tempfile.TemporaryDirectory() as folder:
+        trouble = ""
+        try:
+            arguments = [__file__, module_name, folder]
+            run_local_ranks(arguments, size, on_gpu=backend != "gloo", timeout=240)
+        except (RuntimeError, TimeoutError) as error:
+            trouble = str(error)
+        paths = [Path(folder, f"{rank}.json") for rank in range(size)]
+        return [json.loads(path.read_text()) if path.exists() else {} for path in paths], trouble
+
+
+def _main(module_name, folder):
+    module = importlib.import_module(module_name)
+    paddle.distributed.init_parallel_env()
+    rank, size = paddle.distributed.get_rank(), paddle.distributed.get_world_size()
+    report = {}
+    for name in scenarios_of(module):
+        rng = np.random.default_rng(zlib.crc32(name.encode()))
+        try:
+            getattr(module, name)(
+                SimpleNamespace(rank=rank, size=size, rng=rng, group=None, folder=Path(folder))
+            )
+            report[name] = "passed"
+        except BaseException:
+            report[name] = traceback.format_exc()
+            raise
+        finally:
+            Path(folder, f"{rank}.json").write_text(json.dumps(report))
+    # The first rank serves the store, so it must not leave before the others are done.
+    whole = paddle.empty([size], "int32")
+    paddle.distributed.stream.all_gather(whole, paddle.to_tensor(np.array([rank], np.int32)))
+    assert whole.numpy().tolist() == list(range(size))
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
