@@ -44,14 +44,13 @@ def main() -> None:
         "weighted unpermute": (lambda: pmd.unpermute(y, route, weights), composed_unpermute),
     }
     print(f"{cores} cores, float32, T H K E = {SHAPE[1:]}, median of 30")
-    print(f"{'':<20}{'ms':>10}{'GB/s':>10}{'Paddle ms':>12}{'speed-up':>10}")
+    print(" " * 20 + "".join(f"{one:>11}" for one in ("ms", "GB/s", "Paddle ms", "speed-up")))
     for name, pair in works.items():
         np.testing.assert_allclose(*(work().numpy() for work in pair), atol=1e-5)
         ours, theirs = (timing.wall_us(lambda _, work=work: work(), 30) for work in pair)  # type: ignore[misc]
         speed = SHAPE.floor_bytes(item_bytes=4) / ours / 1e3
-        print(
-            f"{name:<20}{ours / 1e3:>10.2f}{speed:>10.1f}{theirs / 1e3:>12.2f}{theirs / ours:>10.2f}"
-        )
+        figures = (ours / 1e3, speed, theirs / 1e3, theirs / ours)
+        print(f"{name:<20}" + "".join(f"{one:>11.2f}" for one in figures))
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ MAIN_JOB = [
 
 def num_buffers(shape: Shape) -> int:
     """Enough sets of inputs and results that none is still in L2 when its turn comes again."""
-    return min(max(4, (512 << 20) // shape.floor_bytes()), 64)
+    return min(max(8, 2**30 // shape.floor_bytes()), 64)
 
 
 def draw_ids(shape: Shape, seed: int, routing: str = "uniform") -> NDArray[np.int32]:

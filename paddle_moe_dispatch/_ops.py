@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from typing import Any
 
 from . import _paddle
@@ -16,16 +17,22 @@ _paddle.load_operators(str(LIBRARY))
 # The value of an integer attribute that was not given.
 UNSET = -1
 
+_loader = ExtensionFileLoader("pmd_direct", str(LIBRARY))
+_try_run = _loader.create_module(ModuleSpec(_loader.name, _loader, origin=_loader.path)).try_run
+
 
 @_paddle.operator_call
 def call(name: str, *arguments: Any) -> list[paddle.Tensor]:
     """Run an operator on its inputs, None for an absent one, followed by its attributes."""
     if not paddle.in_dynamic_mode():
         return _paddle.append_operator(name, arguments)
-    results = _paddle.run_eagerly(name, *arguments)
-    # Paddle records a custom operator for autograd even under no_grad.
-    if not results[0].stop_gradient and not paddle.is_grad_enabled():
-        return [result.detach() for result in results]
+    grad_enabled = paddle.is_grad_enabled()
+    results: list[paddle.Tensor] | None = _try_run(name, grad_enabled, arguments)
+    if results is None:  # see csrc/python/direct.cc
+        results = _paddle.run_eagerly(name, *arguments)
+        # Paddle records a custom operator for autograd even under no_grad.
+        if not grad_enabled:
+            return [result.detach() for result in results]
     return results
 
 

@@ -10,7 +10,7 @@ from ._ops import call, constant
 from ._paddle import paddle, untraced
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Route:
     """Where each slot's row lies. Every tensor is on the ids' place.
 

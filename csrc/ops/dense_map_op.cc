@@ -71,7 +71,7 @@ Dtypes SparsifyDtypes(DataType, DataType, DataType, DataType) { return Dtypes(3,
 PD_BUILD_OP(pmd_first_slots)
     .Inputs({"ExpertIdx"})
     .Outputs({"Out"})
-    .SetKernelFn(PD_KERNEL(pmd::FirstSlots))
+    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::FirstSlots))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::FirstSlotsShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::FirstSlotsDtypes));
 
@@ -79,7 +79,7 @@ PD_BUILD_OP(pmd_densify_row_map)
     .Inputs({"RowMap", "ExpertIndices"})
     .Outputs({"Dense"})
     .Attrs({"num_experts: int64_t"})
-    .SetKernelFn(PD_KERNEL(pmd::Densify))
+    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::Densify))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::DensifyShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::DensifyDtypes));
 
@@ -87,6 +87,6 @@ PD_BUILD_OP(pmd_sparsify_row_map)
     .Inputs({"Dense", "ExpertIdx", "Rows", "RowWeights"})
     .Outputs({"BySlot", "ByExpert", "ExpertIndices"})
     .Attrs({"num_experts: int64_t"})
-    .SetKernelFn(PD_KERNEL(pmd::Sparsify))
+    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::Sparsify))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::SparsifyShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::SparsifyDtypes));

@@ -96,6 +96,6 @@ PD_BUILD_OP(pmd_routemap_digest)
     .Outputs({"RowMap", "Counts", "Offsets", "ExpertIndices", "NumDropped", "Status"})
     .Attrs({"num_experts: int64_t", "padding_alignment: int64_t", "capacity: int64_t",
             "pad_to_capacity: bool", "max_rows: int64_t"})
-    .SetKernelFn(PD_KERNEL(pmd::RoutemapDigest))
+    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::RoutemapDigest))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::DigestShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::DigestDtypes));

@@ -83,7 +83,7 @@ PD_BUILD_OP(pmd_expert_choice)
     .Inputs({"Logits", paddle::Optional("SeqLens")})
     .Outputs({"ExpertIdx", "Weights"})
     .Attrs({"capacity: int64_t"})
-    .SetKernelFn(PD_KERNEL(pmd::ExpertChoiceOp))
+    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::ExpertChoiceOp))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::ChoiceShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::ChoiceDtypes));
 

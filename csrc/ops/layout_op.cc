@@ -101,7 +101,7 @@ PD_BUILD_OP(pmd_dispatch_layout)
     .Inputs({"ExpertIdx"})
     .Outputs({"TokensPerRank", "TokensPerExpert", "TokenInRank"})
     .Attrs({"num_experts: int64_t", "num_ranks: int64_t"})
-    .SetKernelFn(PD_KERNEL(pmd::DispatchLayout))
+    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::DispatchLayout))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::LayoutShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::LayoutDtypes));
 
@@ -112,4 +112,4 @@ PD_BUILD_OP(pmd_exchange_plan)
     .Outputs({"Header", "SlotHomes", "RowMap", "RowRanks", "NumDropped"})
     .Attrs({"num_experts: int64_t", "num_ranks: int64_t", "capacity: int64_t",
             "fields: std::vector<int>"})
-    .SetKernelFn(PD_KERNEL(pmd::ExchangePlan));
+    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::ExchangePlan));

@@ -27,6 +27,11 @@ void Shrink(Tensor& tensor, const Shape& shape) {
   static_cast<phi::DenseTensor*>(tensor.impl().get())->ResizeAndAllocate(common::make_ddim(shape));
 }
 
+bool IsDenseAndContiguous(const Tensor& tensor) {
+  return tensor.defined() && tensor.is_dense_tensor() &&
+         static_cast<phi::DenseTensor*>(tensor.impl().get())->meta().is_contiguous();
+}
+
 std::string NameOf(DataType dtype) { return phi::DataTypeToString(dtype); }
 
 }  // namespace pmd

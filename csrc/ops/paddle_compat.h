@@ -24,6 +24,8 @@ Tensor Allocate(const Shape& shape, DataType dtype, const phi::Place& place);
 // Cuts a tensor that nobody else holds down to a smaller shape, on the same memory.
 void Shrink(Tensor& tensor, const Shape& shape);
 
+bool IsDenseAndContiguous(const Tensor& tensor);
+
 // Python's name for the dtype. Paddle 2.6 has no float8 enumerators to compare with.
 std::string NameOf(DataType dtype);
 

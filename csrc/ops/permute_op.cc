@@ -96,7 +96,7 @@ Dtypes DigestPermuteDtypes(DataType x, const MaybeDtype& scale, DataType) {
 PD_BUILD_OP(pmd_permute)
     .Inputs({"X", paddle::Optional("Scale"), "RowMap", "ExpertIndices"})
     .Outputs({"Y", "YScale"})
-    .SetKernelFn(PD_KERNEL(pmd::ScatterRows))
+    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::ScatterRows))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::PermuteShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::PermuteDtypes));
 
@@ -110,7 +110,7 @@ PD_BUILD_GRAD_OP(pmd_permute)
 PD_BUILD_OP(pmd_sum_rows)
     .Inputs({"Y", "RowMap", "ExpertIndices"})
     .Outputs({"Out"})
-    .SetKernelFn(PD_KERNEL(pmd::SumRowsOp))
+    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::SumRowsOp))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::SumRowsShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::SumRowsDtypes));
 
@@ -125,7 +125,7 @@ PD_BUILD_OP(pmd_digest_permute)
     .Inputs({"X", paddle::Optional("Scale"), "ExpertIdx"})
     .Outputs({"Y", "YScale", "Counts", "RowMap"})
     .Attrs({"num_experts: int64_t"})
-    .SetKernelFn(PD_KERNEL(pmd::DigestPermute))
+    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::DigestPermute))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::DigestPermuteShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::DigestPermuteDtypes));
 

@@ -2,6 +2,9 @@
 // Exported models store each operator's name, inputs, outputs and attributes: never change them.
 #pragma once
 
+#include <unordered_map>
+#include <variant>
+
 #include "ops/routing.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 
@@ -14,4 +17,29 @@ using Dtypes = std::vector<DataType>;
 using MaybeShape = paddle::optional<Shape>;
 using MaybeDtype = paddle::optional<DataType>;
 
+// Each forward kernel can also be called with a plain list of arguments, by python/direct.cc.
+using Argument = std::variant<Tensor, bool, int64_t, std::string, std::vector<int>>;
+using DirectKernel = std::function<Tensors(const std::vector<Argument>&)>;
+
+inline std::unordered_map<paddle::KernelFunc, DirectKernel>& DirectKernels() {
+  static std::unordered_map<paddle::KernelFunc, DirectKernel> kernels;
+  return kernels;
+}
+
+template <typename... Params, size_t... I>
+Tensors CallWith(Tensors (*function)(Params...), const std::vector<Argument>& arguments,
+                 std::index_sequence<I...>) {
+  return function(std::get<std::decay_t<Params>>(arguments.at(I))...);
+}
+
+template <typename... Params>
+paddle::KernelFunc WithDirectKernel(paddle::KernelFunc kernel, Tensors (*function)(Params...)) {
+  DirectKernels()[kernel] = [function](const std::vector<Argument>& arguments) {
+    return CallWith(function, arguments, std::index_sequence_for<Params...>{});
+  };
+  return kernel;
+}
+
 }  // namespace pmd
+
+#define PMD_FORWARD_KERNEL(function) ::pmd::WithDirectKernel(PD_KERNEL(function), function)

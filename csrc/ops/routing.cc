@@ -49,7 +49,9 @@ int64_t RequireTokens(const Tensor& x, const Tensor& scale, int64_t num_tokens) 
 }
 
 Tensor RowsLike(const Device& device, const Tensor& like, int64_t num_rows) {
-  if (!like.defined()) return device.Empty({0}, DataType::FLOAT32);
+  // Never freed, since Paddle's allocator may be gone by the time that statics are.
+  static const Tensor* const absent = new Tensor(Allocate({0}, DataType::FLOAT32, phi::CPUPlace()));
+  if (!like.defined()) return *absent;
   return device.Empty({num_rows, like.shape()[1]}, like.dtype());
 }
 

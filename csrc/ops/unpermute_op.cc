@@ -155,7 +155,7 @@ PD_BUILD_OP(pmd_unpermute)
              paddle::Optional("Weights"), paddle::Optional("Bias"), paddle::Optional("Residual")})
     .Outputs({"Out"})
     .Attrs({"float8_format: std::string"})
-    .SetKernelFn(PD_KERNEL(pmd::Unpermute))
+    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::Unpermute))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::UnpermuteShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::UnpermuteDtypes));
 

@@ -70,7 +70,7 @@ Shapes GradShapes(const Shape& input, const Shape&, const Shape&) { return {inpu
 PD_BUILD_OP(pmd_permute_weights)
     .Inputs({"Weights", "RowMap", "ExpertIndices"})
     .Outputs({"Out"})
-    .SetKernelFn(PD_KERNEL(pmd::PermuteWeights))
+    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::PermuteWeights))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::PermuteWeightsShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::PermuteWeightsDtypes));
 
@@ -83,7 +83,7 @@ PD_BUILD_GRAD_OP(pmd_permute_weights)
 PD_BUILD_OP(pmd_unpermute_weights)
     .Inputs({"Weights", "RowMap"})
     .Outputs({"Out"})
-    .SetKernelFn(PD_KERNEL(pmd::UnpermuteWeights))
+    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::UnpermuteWeights))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::UnpermuteWeightsShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::UnpermuteWeightsDtypes));
 

@@ -116,7 +116,7 @@ PD_BUILD_OP(pmd_exchange_pack)
     .Inputs({"X", paddle::Optional("Scale"), "SlotHomes", paddle::Optional("Weights"), "RowMap"})
     .Outputs({"Wire"})
     .Attrs({"num_rows: int64_t"})
-    .SetKernelFn(PD_KERNEL(pmd::Pack));
+    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::Pack));
 
 PD_BUILD_OP(pmd_exchange_unpack)
     .Inputs({"Wire", "X", paddle::Optional("Scale"), "SlotHomes", paddle::Optional("Weights"),
@@ -125,4 +125,4 @@ PD_BUILD_OP(pmd_exchange_unpack)
               "RecvCounts"})
     .Attrs({"num_experts: int64_t", "num_ranks: int64_t", "rank: int64_t",
             "num_local_experts: int64_t", "padding_alignment: int64_t", "num_rows: int64_t"})
-    .SetKernelFn(PD_KERNEL(pmd::Unpack));
+    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::Unpack));

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import os
-import platform
+
 import shlex
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from .._paddle import paddle
-from .toolchain import DEFAULT_ARCHITECTURES, Toolkit, find_cxx, find_toolkit, run
+from .toolchain import DEFAULT_ARCHITECTURES, Toolkit, find_cxx, find_python_headers, find_toolkit, run
 
 PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package in a wheel, and beside it in a checkout.
@@ -29,12 +30,12 @@ def _user_flags(variable: str) -> list[str]:
 
 
 def fingerprint(with_cuda: bool) -> str:
-    """A digest of the sources, the flags and Paddle's build. No path enters it."""
+    """A digest of the sources, the flags, and the builds of Paddle and Python. No path enters it."""
     facts = [
         paddle.__version__,
         paddle.version.commit,
         paddle.version.cuda(),
-        platform.machine(),
+        sysconfig.get_config_var("SOABI"),
         with_cuda,
         _user_flags("PADDLE_MOE_DISPATCH_CXXFLAGS"),
         _user_flags("PADDLE_MOE_DISPATCH_NVCCFLAGS"),
@@ -92,9 +93,9 @@ class Recipe:
         if self.toolkit and source.suffix == ".cu":
             return self._nvcc(self.toolkit)
         flags = _KERNEL_FLAGS
-        if source.parent.name == "ops":
+        if source.parent.name in {"ops", "python"}:
             include = Path(paddle.sysconfig.get_include())
-            flags = [*_ADAPTER_FLAGS, f"-I{include}", f"-I{include / 'third_party'}"]
+            flags = [*_ADAPTER_FLAGS, f"-I{include}", f"-I{include / 'third_party'}", f"-I{find_python_headers()}"]
             if self.toolkit:
                 flags += ["-DPMD_WITH_CUDA", *self.toolkit.include_flags]
         return [*self.cxx, *_HOST_FLAGS, *flags, *_user_flags("PADDLE_MOE_DISPATCH_CXXFLAGS")]

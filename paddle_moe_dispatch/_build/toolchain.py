@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,6 +41,16 @@ def find_cxx() -> list[str]:
             " g++ 8 or later (Debian and Ubuntu: `apt install g++`), or set CXX."
         )
     return command
+
+
+def find_python_headers() -> str:
+    folder = sysconfig.get_path("include", "posix_prefix")
+    if not Path(folder, "Python.h").exists():
+        raise BuildError(
+            f"paddle_moe_dispatch needs Python's headers and did not find Python.h in {folder}."
+            " Install them (Debian and Ubuntu: `apt install python3-dev`)."
+        )
+    return folder
 
 
 @dataclass(frozen=True)

@@ -180,6 +180,7 @@ struct Tile {
         if (rank < shared.end[e] - shared.cursor[e]) row = shared.cursor[e] + rank;
       }
       args.row_map[slot] = row;
+      if (row >= 0 && args.expert_indices) args.expert_indices[row] = e;
     }
   }
 
@@ -230,28 +231,23 @@ __device__ void SumTable(Table table, PlaceStorage<NumExperts>& shared) {
   if (found.count > 0) shared.invalid.Add(found.count, found.first_slot);
 }
 
-// Each row looks its expert up, which keeps the stores coalesced. `cursor` holds the offsets.
+// The blocks share out the padding rows. `cursor` holds the experts' offsets.
 template <int NumExperts>
-__device__ void WriteExpertIndices(const DigestArgs& args, const PlaceStorage<NumExperts>& shared) {
-  constexpr int kInFlight = 4;
-  const uint32_t threads = gridDim.x * kThreadsFor<NumExperts>;
-  for (uint32_t first = blockIdx.x * kThreadsFor<NumExperts> + threadIdx.x; first < args.max_rows;
-       first += kInFlight * threads) {
-    int experts[kInFlight] = {};
-#pragma unroll
-    for (int step = NumExperts / 2; step > 0; step /= 2) {
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (shared.cursor[experts[i] + step] <= first + i * threads) experts[i] += step;
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const uint32_t row = first + i * threads;
-      if (row >= args.max_rows) break;
-      args.expert_indices[row] = row < shared.end[experts[i]] ? experts[i] : -1;
+__device__ void MarkPadding(const DigestArgs& args, int used, PlaceStorage<NumExperts>& shared) {
+  constexpr int kThreads = kThreadsFor<NumExperts>;
+  const uint32_t thread = blockIdx.x * kThreads + threadIdx.x, threads = gridDim.x * kThreads;
+  for (uint32_t row = used + thread; row < args.max_rows; row += threads) {
+    args.expert_indices[row] = -1;
+  }
+  if (args.alignment == 1 && !args.pad_to_capacity && !args.expert_rows) return;
+  __syncthreads();
+  for (int e = thread / kWarpSize; e < args.num_experts; e += threads / kWarpSize) {
+    const int next = e + 1 < args.num_experts ? shared.cursor[e + 1] : used;
+    for (uint32_t row = shared.end[e] + thread % kWarpSize; row < next; row += kWarpSize) {
+      args.expert_indices[row] = -1;
     }
   }
+  __syncthreads();
 }
 
 // Turns the counts in `cursor` and `end` into rows. Returns the rows needed.
@@ -273,22 +269,18 @@ __device__ uint32_t LayOutExperts(const DigestArgs& args, PlaceStorage<NumExpert
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
     const int e = threadIdx.x * kItems + i;
-    if (e >= NumExperts) break;
+    if (e >= args.num_experts) break;
     const ExpertSpan span = args.SpanOf(shared.end[e], starts[i], rows[i]);
     taken[i] = Min(shared.cursor[e], span.kept);
     shared.cursor[e] = span.offset;
     shared.end[e] = span.offset + span.kept;
-    if (blockIdx.x > 0 || e >= args.num_experts) continue;
+    if (blockIdx.x > 0) continue;
     args.counts[e] = span.kept;
     args.offsets[e] = span.offset;
     if (span.dropped > 0) atomicAdd(&shared.num_dropped, span.dropped);
     if (span.overflow > 0) atomicAdd(&shared.num_overflow, span.overflow);
   }
-  if (args.expert_indices) {
-    __syncthreads();
-    WriteExpertIndices(args, shared);
-    __syncthreads();
-  }
+  if (args.expert_indices) MarkPadding(args, args.Clip(rows_needed), shared);
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
     const int e = threadIdx.x * kItems + i;
@@ -364,9 +356,10 @@ void LaunchDigest(const CudaContext& ctx, const DigestArgs& args) {
   constexpr int kThreads = kThreadsFor<NumExperts>;
   constexpr int kRoundSlots = PlaceStorage<NumExperts>::kRankWarps * kWarpSize;
   const bool counts_first = args.num_slots > kMaxSlotsWithoutTable;
-  int64_t blocks = CeilDiv(args.num_slots, counts_first ? 512 : kRoundSlots);
+  const int least_slots = !counts_first ? kRoundSlots : args.num_slots <= 16384 ? 512 : 1024;
+  int64_t blocks = CeilDiv(args.num_slots, least_slots);
   // More blocks rank fewer slots each, but each reads a longer table.
-  if (counts_first) blocks = Min<int64_t>(blocks, std::sqrt(12.0 * args.num_slots / NumExperts));
+  if (counts_first) blocks = Min<int64_t>(blocks, std::sqrt(16.0 * args.num_slots / NumExperts));
   blocks = Max<int64_t>(Min<int64_t>(blocks, kMaxBlocks), 1);
   const int64_t block_rounds = Max<int64_t>(CeilDiv(args.num_slots, blocks * kRoundSlots), 1);
   const auto block_slots = static_cast<uint32_t>(block_rounds * kRoundSlots);

@@ -8,31 +8,28 @@
 namespace pmd {
 namespace {
 
-#ifndef GA_THREADS
-#define GA_THREADS 64
-#endif
-constexpr int kThreads = GA_THREADS;
+constexpr int kThreads = 64;
 constexpr int kWarps = kThreads / kWarpSize;
 
 // Rows loaded together, and packs per lane and row.
 template <int TopK>
-constexpr int kBatchFor = Min(TopK, 4);
+constexpr int kBatchFor = TopK == 6 ? 3 : Min(TopK, 4);
 template <int TopK>
 constexpr int kUnrollFor = TopK == 1 ? 4 : 2;
 
 template <typename T, int N, int TopK, bool kBias>
 __global__ void __launch_bounds__(kThreads)
-    GatherKernel(GatherArgs args, void* out, uint32_t chunks) {
+    GatherKernel(GatherArgs args, void* out, WarpTasks tasks) {
   using Sum = SumOf<T>;
   constexpr int kBatch = kBatchFor<TopK>, kUnroll = kUnrollFor<TopK>, kStep = kWarpSize * N;
   const RowMap& map = args.map;
-  const auto [token, chunk] = WarpTask::Of(kWarps, chunks);
+  const auto [token, chunk] = tasks.Mine(kWarps);
   if (token >= map.num_tokens) return;
   const int lane = threadIdx.x % kWarpSize;
   const int64_t column = int64_t{chunk} * kUnroll * kStep + lane * N;
   const int columns_left = Min<int64_t>(args.hidden - column, kUnroll * kStep);
   const T* const rows = static_cast<const T*>(args.rows.data) + column;
-  if (lane == 0) PrefetchToL2(map.rows + token * map.top_k);
+
   WaitForPriorKernel();
 
   // Starting from -0 keeps the sign of a lone -0.
@@ -42,9 +39,9 @@ __global__ void __launch_bounds__(kThreads)
   bool has_rows = false;
 
   for (int k = lane; k - lane < SlotsToWalk<TopK>(map); k += kWarpSize) {
-    const int my_row = LoadRow(map, token, k);
     const Sum my_weight =
         args.weights && k < map.top_k ? args.weights.Load<Sum>(token * map.top_k + k) : 1;
+    const int my_row = CheckedRow(map, LoadSlot(map, token, k));
     unsigned lanes = __ballot_sync(kAllLanes, my_row >= 0);
     has_rows |= lanes != 0;
     while (lanes) {
@@ -89,9 +86,9 @@ __global__ void __launch_bounds__(kThreads)
 
 template <typename T, int N, int TopK, bool kBias>
 void LaunchGather(const CudaContext& ctx, const GatherArgs& args, void* out) {
-  const auto chunks = static_cast<uint32_t>(CeilDiv(args.hidden, kUnrollFor<TopK> * kWarpSize * N));
+  const auto tasks = WarpTasks::Of(CeilDiv(args.hidden, kUnrollFor<TopK> * kWarpSize * N));
   Launch(ctx, GatherKernel<T, N, TopK, kBias>,
-         {CeilDiv(args.map.num_tokens * chunks, kWarps), kThreads}, args, out, chunks);
+         {CeilDiv(args.map.num_tokens * tasks.chunks, kWarps), kThreads}, args, out, tasks);
 }
 
 }  // namespace
@@ -103,7 +100,7 @@ void Gather(const CudaContext& ctx, const GatherArgs& args, void* out) {
       return LaunchGather<T, 1, kMaxTopK, true>(ctx, args, out);
     }
     if (args.bias) return LaunchGather<T, kPackSize<T>, kMaxTopK, true>(ctx, args, out);
-    VisitBucket<1, 2, kWarpSize, kMaxTopK>(args.map.top_k, [&](auto bucket) {
+    VisitBucket<1, 2, 4, 6, kWarpSize, kMaxTopK>(args.map.top_k, [&](auto bucket) {
       LaunchGather<T, kPackSize<T>, decltype(bucket)::value, false>(ctx, args, out);
     });
   });

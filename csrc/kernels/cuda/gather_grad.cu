@@ -1,6 +1,6 @@
-// A block takes one slot: it reads the row and the token's gradient, writes the row's gradient, and
-// reduces their dot product in a fixed order. A token's slots are neighbours, so its gradient comes
-// from memory once. Where most slots are empty, a block takes several.
+// A block takes two neighbouring slots, or more where most are empty. For each it reads the row and
+// the token's gradient, writes the row's gradient, and reduces their dot product in a fixed order.
+// A token's blocks run together, so its gradient comes from memory once.
 #include "kernels/cuda/pack.cuh"
 #include "kernels/cuda/ptx.cuh"
 #include "kernels/cuda/slots.cuh"
@@ -9,12 +9,8 @@
 namespace pmd {
 namespace {
 
-#ifndef GG_THREADS
-#define GG_THREADS 128
-#define GG_UNROLL 4
-#endif
-constexpr int kMaxThreads = GG_THREADS;
-constexpr int kUnroll = GG_UNROLL;
+constexpr int kMaxThreads = 256;
+constexpr int kUnroll = 4;
 
 // Returns this thread's part of the dot product.
 template <typename T, int N, bool kBias>
@@ -64,17 +60,17 @@ __global__ void __launch_bounds__(kMaxThreads)
   const bool has_slot = lane < block_slots && slot < map.num_tokens * map.top_k;
   WaitForPriorKernel();
 
-  const int my_row = has_slot ? map.rows[slot] : -1;
   const Sum my_weight = has_slot ? args.forward.weights.Load<Sum>(slot) : 0;
-  const int padding_row = kIsFloat8<T> ? -1 : padding.Load(map, blockIdx.x, lane);
+  const int my_row = has_slot ? map.rows[slot] : -1;
+  const int checked_expert = kIsFloat8<T> ? 0 : padding.LoadExpert(map, blockIdx.x, lane);
   Sum my_dot = 0;
-  ForEachRow(InRange(my_row, map.num_rows) ? my_row : -1, [&](int row, int holder) {
+  ForEachRow(CheckedRow(map, my_row), [&](int row, int holder) {
     const uint32_t token = static_cast<uint32_t>(first_slot + holder) / map.top_k;
     const Sum weight = __shfl_sync(kAllLanes, my_weight, holder);
     const Sum dot = WarpTotal(RowGrad<T, N, kBias>(args, token, row, weight));
     if (lane == holder) my_dot = dot;
   });
-  ForEachRow(padding_row, [&](int row, int) {
+  ForEachRow(padding.PaddingRow(checked_expert, blockIdx.x, lane), [&](int row, int) {
     for (int64_t column = threadIdx.x * N; column < args.forward.hidden; column += blockDim.x * N) {
       Pack<ResultOf<T>, N>{}.Store(args.rows_grad, row * args.forward.hidden + column);
     }
@@ -91,8 +87,8 @@ template <typename T, int N, bool kBias>
 void LaunchGatherGrad(const CudaContext& ctx, const GatherGradArgs& args) {
   const RowMap& map = args.forward.map;
   const int64_t num_slots = map.num_tokens * map.top_k;
-  const int block_slots =
-      Min<int64_t>(Max<int64_t>(num_slots / Max<int64_t>(map.num_rows, 1), 1), kWarpSize);
+  const int64_t slots_per_row = Max<int64_t>(num_slots / Max<int64_t>(map.num_rows, 1), 1);
+  const int block_slots = Min<int64_t>(2 * slots_per_row, kWarpSize);
   const auto padding = PaddingShare::Among(CeilDiv(num_slots, block_slots), map);
   const int threads =
       Min<int64_t>(RoundUp(CeilDiv(args.forward.hidden, kUnroll * N), kWarpSize), kMaxThreads);

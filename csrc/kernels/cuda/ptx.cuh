@@ -1,4 +1,4 @@
-// Named wrappers for PTX. Those that need sm_90 compile to nothing on older GPUs.
+// Named wrappers for the PTX that sm_90 added. They compile to nothing for older GPUs.
 #pragma once
 
 #include <cstdint>
@@ -19,12 +19,8 @@ __device__ __forceinline__ void ReleaseNextKernel() {
 #endif
 }
 
-// Safe before WaitForPriorKernel(): every write goes through L2, so a line there is never stale.
-__device__ __forceinline__ void PrefetchToL2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
-// The same for a whole range, by the copy engine. Address and size are multiples of 16.
+// Fetches a range into L2, by the copy engine. Address and size are multiples of 16. It is safe
+// before WaitForPriorKernel(): every write goes through L2, so a line there is never stale.
 __device__ __forceinline__ void BulkPrefetchToL2(const void* address, uint32_t bytes) {
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 12
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));

@@ -7,10 +7,7 @@
 namespace pmd {
 namespace {
 
-#ifndef SC_THREADS
-#define SC_THREADS 256
-#endif
-constexpr int kThreads = SC_THREADS;
+constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarpSize;
 
 // Reads that trickle in between writes keep turning the memory bus around. So on Hopper the first
@@ -42,7 +39,7 @@ struct Prefetch {
 
 struct Layout {
   uint32_t row_chunks;  // of the main plane
-  uint32_t chunks;      // one more if there are side planes
+  WarpTasks tasks;      // one more chunk if there are side planes
   bool side_words;      // every side plane is aligned to 4 bytes
   PaddingShare padding;
   Prefetch prefetch;
@@ -54,8 +51,8 @@ __device__ __forceinline__ void CopyChunk(const RowMap& map, const Plane& plane,
                                           int64_t first, PaddingShare padding, Between between) {
   const int lane = threadIdx.x % kWarpSize;
   const int64_t words_left = plane.bytes / static_cast<int64_t>(sizeof(Word)) - first;
-  int row = LoadRow(map, token, lane);
-  const int padding_row = padding.Load(map, token, lane);
+  int row = LoadSlot(map, token, lane);
+  const int checked_expert = padding.LoadExpert(map, token, lane);
   Word words[kUnroll];
   const Word* from = reinterpret_cast<const Word*>(plane.from + token * plane.from_stride) + first;
 #pragma unroll
@@ -74,13 +71,13 @@ __device__ __forceinline__ void CopyChunk(const RowMap& map, const Plane& plane,
     }
   };
   for (int k = 0; k < SlotsToWalk<TopK>(map); k += kWarpSize) {
-    const int next = TopK > kWarpSize ? LoadRow(map, token, k + kWarpSize + lane) : -1;
-    ForEachRow(row, store);
+    const int next = TopK > kWarpSize ? LoadSlot(map, token, k + kWarpSize + lane) : -1;
+    ForEachRow(CheckedRow(map, row), store);
     row = next;
   }
 #pragma unroll
   for (int u = 0; u < kUnroll; ++u) words[u] = Word{};
-  ForEachRow(padding_row, store);
+  ForEachRow(padding.PaddingRow(checked_expert, token, lane), store);
 }
 
 template <typename Word, int TopK>
@@ -92,15 +89,16 @@ __device__ __forceinline__ void CopySide(const RowMap& map, const Plane& plane, 
   }
 }
 
-// Narrow words, and a long walk over the slots, want more bytes per warp.
+// Narrow words, a single store, and a long walk over the slots want more bytes per warp.
 template <typename Word, int TopK>
-constexpr int kUnrollFor = sizeof(Word)<16 || TopK> kWarpSize ? 4 : 1;
+constexpr int kUnrollFor = sizeof(Word)<16 || TopK> kWarpSize ? 4
+                           : TopK == 1                        ? 2
+                                                              : 1;
 
 template <typename Word, int TopK, bool kHasSides>
-__global__ void __launch_bounds__(kThreads, kUnrollFor<Word, TopK> == 1 ? 1024 / kThreads : 1)
-    ScatterKernel(ScatterArgs args, Layout layout) {
+__global__ void __launch_bounds__(kThreads) ScatterKernel(ScatterArgs args, Layout layout) {
   constexpr int kUnroll = kUnrollFor<Word, TopK>;
-  const auto [token, chunk] = WarpTask::Of(kWarps, layout.chunks);
+  const auto [token, chunk] = layout.tasks.Mine(kWarps);
   if (token >= layout.padding.workers) return;
   layout.prefetch.FirstWave(args.rows.from);
   WaitForPriorKernel();
@@ -134,17 +132,17 @@ void LaunchScatter(const CudaContext& ctx, const ScatterArgs& args) {
         CommonAlignment(side.from, side.to, side.bytes, side.from_stride, side.to_stride) >= 4;
   }
   layout.row_chunks = CeilDiv(args.rows.bytes, sizeof(Word) * kUnroll * kWarpSize);
-  layout.chunks = layout.row_chunks + has_sides;
+  layout.tasks = WarpTasks::Of(layout.row_chunks + has_sides);
   layout.padding = PaddingShare::Among(args.map.num_tokens, args.map);
 
   const GpuTraits gpu = TraitsOf(ctx);
-  if (gpu.hopper && kUnroll == 1 && args.map.num_tokens > 0) {
-    layout.prefetch.wave_blocks = gpu.num_sms * (2048 / kThreads);
-    layout.prefetch.block_bytes = RoundUp(args.rows.from_stride * kWarps / layout.chunks, 2);
+  if (gpu.hopper && kUnroll <= 2 && args.map.num_tokens > 0) {
+    layout.prefetch.wave_blocks = gpu.num_sms * (2048 / kThreads / kUnroll);
+    layout.prefetch.block_bytes = RoundUp(args.rows.from_stride * kWarps / layout.tasks.chunks, 2);
     layout.prefetch.total_bytes =
         (args.map.num_tokens - 1) * args.rows.from_stride + args.rows.bytes;
   }
-  const Grid grid{CeilDiv(layout.padding.workers * layout.chunks, kWarps), kThreads};
+  const Grid grid{CeilDiv(layout.padding.workers * layout.tasks.chunks, kWarps), kThreads};
   Launch(ctx, has_sides ? ScatterKernel<Word, TopK, true> : ScatterKernel<Word, TopK, false>, grid,
          args, layout);
 }
@@ -154,7 +152,7 @@ void LaunchScatter(const CudaContext& ctx, const ScatterArgs& args) {
 void Scatter(const CudaContext& ctx, const ScatterArgs& args) {
   if (args.map.num_rows == 0) return;
   const Plane& rows = args.rows;
-  VisitBucket<kWarpSize, kMaxTopK>(args.map.top_k, [&](auto bucket) {
+  VisitBucket<1, kWarpSize, kMaxTopK>(args.map.top_k, [&](auto bucket) {
     constexpr int TopK = decltype(bucket)::value;
     switch (CommonAlignment(rows.from, rows.to, rows.bytes, rows.from_stride, rows.to_stride)) {
       case 16:

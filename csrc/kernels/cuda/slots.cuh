@@ -11,10 +11,12 @@ __device__ __forceinline__ int SlotsToWalk(const RowMap& map) {
   return TopK <= kWarpSize ? 1 : map.top_k;
 }
 
-// The row of slot k of `token`, or -1.
-__device__ __forceinline__ int LoadRow(const RowMap& map, int64_t token, int k) {
-  const int row = k < map.top_k && token < map.num_tokens ? map.rows[token * map.top_k + k] : -1;
-  return InRange(row, map.num_rows) ? row : -1;
+// Loads and checks are apart, so that a warp can have all its loads in flight before it waits.
+__device__ __forceinline__ int LoadSlot(const RowMap& map, int64_t token, int k) {
+  return k < map.top_k && token < map.num_tokens ? map.rows[token * map.top_k + k] : -1;
+}
+__device__ __forceinline__ int CheckedRow(const RowMap& map, int row) {
+  return static_cast<uint32_t>(row) < static_cast<uint32_t>(map.num_rows) ? row : -1;
 }
 
 // Removes the lowest lane from `lanes` and returns it, or -1 if there is none.
@@ -44,21 +46,34 @@ struct PaddingShare {
     return {workers, static_cast<int>(CeilDiv(map.num_rows, workers))};
   }
 
-  // The row that this lane checks for `worker` if it is padding, else -1.
-  __device__ int Load(const RowMap& map, int64_t worker, int lane) const {
+  // The expert of the row that this lane checks for `worker`.
+  __device__ int LoadExpert(const RowMap& map, int64_t worker, int lane) const {
     const int64_t row = worker * rows + lane;
-    return lane < rows && row < map.num_rows && map.expert_indices[row] < 0 ? row : -1;
+    return lane < rows && row < map.num_rows ? map.expert_indices[row] : 0;
+  }
+  // That row if it is padding, else -1.
+  __device__ int PaddingRow(int expert, int64_t worker, int lane) const {
+    return expert < 0 ? worker * rows + lane : -1;
   }
 };
 
-// Splits a grid's warps into (token, chunk of its row). A token's chunks are neighbours.
 struct WarpTask {
   int64_t token;
   uint32_t chunk;
+};
 
-  __device__ static WarpTask Of(int warps_per_block, uint32_t chunks) {
+// Splits a grid's warps into (token, chunk of its row). A token's chunks are neighbours.
+struct WarpTasks {
+  uint32_t chunks;
+  uint64_t reciprocal;  // a division would cost as much as all the rest of a warp's work
+
+  static WarpTasks Of(int64_t chunks) {
+    return {static_cast<uint32_t>(chunks), (uint64_t{1} << 63) / chunks + 1};
+  }
+
+  __device__ WarpTask Mine(int warps_per_block) const {
     const uint64_t task = uint64_t{blockIdx.x} * warps_per_block + threadIdx.x / kWarpSize;
-    const int64_t token = task / chunks;
+    const int64_t token = __umul64hi(2 * task, reciprocal);
     return {token, static_cast<uint32_t>(task - token * chunks)};
   }
 };
