@@ -6,7 +6,9 @@ Importing the package registers its operators, and builds them first if need be.
 from . import compat
 from ._ops import LIBRARY as _LIBRARY
 from .distributed.all_to_all import moe_a2a_dispatch
+from .distributed.dispatcher import Dispatcher
 from .distributed.groups import new_group
+from .distributed.handle import Dispatched
 from .expert_choice import expert_choice_route
 from .permutation import permute, permute_weights, unpermute
 from .route import Route, dispatch_layout, routemap_digest
@@ -14,6 +16,8 @@ from .route import Route, dispatch_layout, routemap_digest
 __version__ = "0.1.0"
 
 __all__ = [
+    "Dispatched",
+    "Dispatcher",
     "Route",
     "compat",
     "dispatch_layout",

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 # Paddle 2.6 exports its own zlib, and can crash if this module is loaded after it.
-import numpy.random  # noqa: F401
+import numpy.random
 
 try:
     import paddle
@@ -92,12 +92,13 @@ def inputs_for_backward(inputs: list[Any], differentiable: Sequence[int]) -> lis
     hold a gradient operator with an absent result, and 2.6 crashes on saving an absent input under
     non-reentrant `recompute`. The programs of 2.6 also need every gradient to be wanted, or none.
     """
+    is_frozen = all(inputs[i] is None or inputs[i].stop_gradient for i in differentiable)
     if paddle.in_dynamic_mode():
-        if not _IS_PADDLE_2:
+        if is_frozen or not _IS_PADDLE_2:
             return inputs
         return [_eager_placeholder() if one is None else one for one in inputs]
     is_pir, inputs = framework.in_pir_mode(), list(inputs)
-    if not is_pir and all(inputs[i] is None or inputs[i].stop_gradient for i in differentiable):
+    if is_frozen and not is_pir:
         return inputs
     for i in differentiable:
         if inputs[i] is None:
@@ -118,6 +119,14 @@ def empty(shape: Sequence[int], dtype: Any, place: Any) -> paddle.Tensor:
     """Uninitialised memory on `place`. Autograd drops a tensor that has none, even of no rows."""
     tensor: paddle.Tensor = paddle._C_ops.empty([max(shape[0], 1), *shape[1:]], dtype, place)
     return tensor if shape[0] else tensor[:0]
+
+
+def zeros(shape: Sequence[int], dtype: Any, place: Any) -> paddle.Tensor:
+    """Rows of zeros by a copy, which needs none of Paddle's kernels."""
+    if shape[0] == 0:
+        return empty(shape, dtype, place)
+    rows = numpy.zeros((shape[0], shape[1] * core.size_of_dtype(dtype)), numpy.uint8)
+    return paddle.to_tensor(rows, place=place).view(dtype)
 
 
 def tensor_beside(values: Any, other: paddle.Tensor) -> paddle.Tensor:

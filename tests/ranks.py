@@ -4,6 +4,7 @@ A scenario is a function of the world: its rank, size, group, a shared folder an
 Every rank can draw every rank's input from the shared seed.
 """
 
+import contextlib
 import functools
 import importlib
 import json
@@ -13,11 +14,14 @@ import traceback
 import zlib
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 
+import paddle_moe_dispatch as pmd
 from paddle_moe_dispatch._paddle import paddle
+from paddle_moe_dispatch.distributed import collectives
 from paddle_moe_dispatch.distributed.local_ranks import num_gpus, run_local_ranks
 
 GLOO = [("gloo", 2), ("gloo", 3), ("gloo", 4)]
@@ -40,6 +44,41 @@ def on_ranks(module_name, worlds=GLOO + NCCL):
         assert not trouble
 
     return test
+
+
+def subgroups(world):
+    """Make several overlapping groups, and yield a world for each that this rank is in."""
+    everyone = list(range(world.size))
+    for members in filter(None, [everyone[::2], everyone[1::2], everyone[1:], everyone[:2]]):
+        group = pmd.new_group(members)
+        if world.rank in members:
+            rank, rng = members.index(world.rank), np.random.default_rng(members)
+            yield SimpleNamespace(rank=rank, size=len(members), rng=rng, group=group)
+        else:
+            with pytest.raises(ValueError, match=f"rank {world.rank} is not in the group"):
+                pmd.Dispatcher(12, group)
+
+
+@contextlib.contextmanager
+def counting_collectives():
+    """Note, in order, each all-gather, each read by the host, and each all-to-all's rows."""
+    calls = []
+
+    def noting(owner, name, note):
+        original = getattr(owner, name)
+
+        def wrapper(*arguments):
+            calls.append(note(*arguments))
+            return original(*arguments)
+
+        return mock.patch.object(owner, name, wrapper)
+
+    with (
+        noting(collectives, "all_gather", lambda *_: "all_gather"),
+        noting(collectives, "all_to_all", lambda _, rows, *counts: rows.shape[0]),
+        noting(paddle.Tensor, "numpy", lambda *_: "read"),
+    ):
+        yield calls
 
 
 @functools.cache

@@ -5,6 +5,8 @@ the tests use none of Paddle's unless they ask `builtins_work`.
 """
 
 import functools
+import mmap
+from pathlib import Path
 
 import numpy as np
 import reference as ref
@@ -91,5 +93,14 @@ def assert_route(route, expected):
         assert_bits(getattr(route, field), getattr(expected, field))
 
 
-def backward(result, grad):
-    paddle.autograd.backward([result], [tensor(grad)])
+def backward(results, grads):
+    if not isinstance(results, list):
+        results, grads = [results], [grads]
+    paddle.autograd.backward(results, [tensor(grad) for grad in grads])
+
+
+def memory_in_use():
+    """Bytes: allocated on the GPU, or resident on the host."""
+    if paddle.get_device() != "cpu":
+        return paddle.device.cuda.memory_allocated()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE

@@ -1,13 +1,11 @@
 """`moe_a2a_dispatch` across real ranks."""
 
 import itertools
-from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 import pytest
 import reference as ref
-from ranks import on_ranks
+from ranks import counting_collectives, on_ranks, subgroups
 from support import assert_bits, backward, builtins_work, tensor
 
 import paddle_moe_dispatch as pmd
@@ -180,46 +178,19 @@ def scenario_tracing_raises(world):
 def scenario_two_collectives_and_one_read(world):
     ids = draw(world, 8, "uniform")[world.rank]
     x, ids_tensor = tensor(np.ones((len(ids), 4), np.float32)), tensor(ids)
-    with (
-        mock.patch.object(collectives, "all_gather", wraps=collectives.all_gather) as gathers,
-        mock.patch.object(collectives, "all_to_all", wraps=collectives.all_to_all) as exchanges,
-        mock.patch.object(
-            paddle.Tensor, "numpy", autospec=False, new=_counted(paddle.Tensor.numpy)
-        ) as reads,
-    ):
+    with counting_collectives() as calls:
         pmd.moe_a2a_dispatch(x, ids_tensor, 3 * world.size)
-    assert (gathers.call_count, exchanges.call_count, reads.calls) == (1, 1, 1)
-    assert exchanges.call_args.args[1].shape[0] == sum(len(set(row // 3)) for row in ids)
-
-
-def _counted(method):
-    def counted(*arguments):
-        counted.calls += 1
-        return method(*arguments)
-
-    counted.calls = 0
-    return counted
+    assert calls == ["all_gather", "read", sum(len(set(row // 3)) for row in ids)]
 
 
 def scenario_subgroups(world):
-    everyone = range(world.size)
-    choices = [everyone[::2], everyone[1::2], everyone[1:], everyone[:2]]
-    for members in [list(one) for one in choices]:
-        group = pmd.new_group(members)
-        if world.rank not in members:
-            with pytest.raises(ValueError, match=f"rank {world.rank} is not in the group"):
-                pmd.moe_a2a_dispatch(tensor(np.ones((1, 1))), tensor(np.array([0])), 12, group)
-            continue
-        rng = np.random.default_rng(members)
-        part = SimpleNamespace(
-            rank=members.index(world.rank), size=len(members), rng=rng, group=group
-        )
+    for part in subgroups(world):
         check(part, draw(part))
         check(part, draw(part, routing="one_expert"))
         if part.size > 1:
             ids = tensor(np.array([-7 if part.rank == 1 else 0]))
             with pytest.raises(ValueError, match=r"^rank 1: .* is -7"):
-                pmd.moe_a2a_dispatch(tensor(np.ones((1, 1))), ids, 12, group)
+                pmd.moe_a2a_dispatch(tensor(np.ones((1, 1))), ids, 12, part.group)
     check(world, draw(world))
 
 

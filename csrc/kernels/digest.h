@@ -15,6 +15,13 @@ struct DigestStatus {
 };
 constexpr int kDigestStatusFields = sizeof(DigestStatus) / sizeof(int64_t);
 
+// Host memory, one per thread, to which the digest writes what the host waits for. Reading it waits
+// for the digest alone, not for work queued behind it.
+struct Mailbox {
+  DigestStatus status;
+  int32_t counts[kMaxExperts + 1];  // the rows kept per expert, then the slots dropped
+};
+
 // Sums of rows stop here, one past the limit, so that they fit 32 bits.
 constexpr uint32_t kTooManyRows = kMaxRows + 1;
 
@@ -48,7 +55,8 @@ struct DigestArgs {
   int32_t* expert_indices = nullptr;  // [max_rows], optional
   int32_t* num_dropped = nullptr;     // [1], optional
   DigestStatus* status = nullptr;     // optional
-  DigestStatus* mailbox = nullptr;    // optional, from OpenMailbox
+  Mailbox* mailbox = nullptr;         // optional, from OpenMailbox
+  bool mails_counts = false;
 
   // The rows that an expert named by `count` slots takes up, padding included.
   PMD_HOST_DEVICE uint32_t RowsFor(int expert, int count) const {
@@ -75,11 +83,9 @@ void Digest(const CudaContext& ctx, const DigestArgs& args);
 template <typename Ctx>
 void ApplyPriority(const Ctx& ctx, const DigestArgs& args, Floats priority);
 
-// A mailbox is host memory, one per thread, to which the digest writes its status. Reading it waits
-// for the digest alone, not for work queued behind it.
-DigestStatus* OpenMailbox(const CpuContext& ctx);
-DigestStatus* OpenMailbox(const CudaContext& ctx);
-DigestStatus ReadMailbox(const CpuContext& ctx, const DigestStatus* mailbox);
-DigestStatus ReadMailbox(const CudaContext& ctx, const DigestStatus* mailbox);
+Mailbox* OpenMailbox(const CpuContext& ctx, const DigestArgs& args);
+Mailbox* OpenMailbox(const CudaContext& ctx, const DigestArgs& args);
+inline void AwaitMailbox(const CpuContext&, const DigestArgs&) {}
+void AwaitMailbox(const CudaContext& ctx, const DigestArgs& args);
 
 }  // namespace pmd

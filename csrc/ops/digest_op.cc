@@ -1,4 +1,6 @@
-// pmd_routemap_digest
+// pmd_routemap_digest, and pmd_routemap_digest_read, which also hands the counts to the host.
+#include <algorithm>
+
 #include "ops/registration.h"
 
 namespace pmd {
@@ -13,9 +15,9 @@ int64_t FixedRows(int64_t num_experts, int64_t alignment, int64_t capacity, bool
   return limit(limit(num_experts) * limit(RoundUp(limit(capacity), limit(alignment))));
 }
 
-Tensors RoutemapDigest(const Tensor& expert_idx, const Tensor& priority, const Tensor& expert_rows,
-                       int64_t num_experts, int64_t padding_alignment, int64_t capacity,
-                       bool pad_to_capacity, int64_t max_rows) {
+Tensors DigestInto(int32_t* host_counts, const Tensor& expert_idx, const Tensor& priority,
+                   const Tensor& expert_rows, int64_t num_experts, int64_t padding_alignment,
+                   int64_t capacity, bool pad_to_capacity, int64_t max_rows) {
   const Device device(expert_idx, "expert_idx");
   device.RequireHere(priority, "priority");
   device.RequireHere(expert_rows, "expert_rows");
@@ -55,7 +57,13 @@ Tensors RoutemapDigest(const Tensor& expert_idx, const Tensor& priority, const T
   };
 
   device.Run([&](auto ctx) {
-    const auto read_rows = [&] { return DigestAndRead(ctx, args, slots, [] {}).rows_needed; };
+    const auto read_rows = [&] {
+      DigestArgs reading = args;
+      reading.mails_counts = host_counts != nullptr;
+      const Mailbox& mail = DigestAndRead(ctx, reading, slots, [] {});
+      if (host_counts) std::copy_n(mail.counts, num_experts + 1, host_counts);
+      return mail.status.rows_needed;
+    };
     // expert_indices is written before N is known, into room for the most rows there can be.
     // A huge alignment makes that bound too loose, so then a first digest finds N.
     const int64_t most_padding = Min(num_experts, slots.size()) * (args.alignment - 1);
@@ -69,6 +77,23 @@ Tensors RoutemapDigest(const Tensor& expert_idx, const Tensor& priority, const T
     if (priorities) ApplyPriority(ctx, args, priorities);
   });
   return {row_map, counts, offsets, expert_indices, num_dropped, status};
+}
+
+Tensors RoutemapDigest(const Tensor& expert_idx, const Tensor& priority, const Tensor& expert_rows,
+                       int64_t num_experts, int64_t padding_alignment, int64_t capacity,
+                       bool pad_to_capacity, int64_t max_rows) {
+  return DigestInto(nullptr, expert_idx, priority, expert_rows, num_experts, padding_alignment,
+                    capacity, pad_to_capacity, max_rows);
+}
+
+Tensors DigestWithRead(const Tensor& expert_idx, const Tensor& priority, int64_t num_experts,
+                       int64_t padding_alignment, int64_t capacity) {
+  RequireRange(num_experts, "num_experts", 1, kMaxExperts);
+  const Tensor read = Allocate({num_experts + 1}, DataType::INT32, phi::CPUPlace());
+  Tensors results = DigestInto(DataOf<int32_t>(read), expert_idx, priority, Tensor(), num_experts,
+                               padding_alignment, capacity, false, kUnset);
+  results.push_back(read);
+  return results;
 }
 
 Shapes DigestShapes(const Shape& expert_idx, const MaybeShape&, const MaybeShape&,
@@ -99,3 +124,10 @@ PD_BUILD_OP(pmd_routemap_digest)
     .SetKernelFn(PMD_FORWARD_KERNEL(pmd::RoutemapDigest))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::DigestShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::DigestDtypes));
+
+// Never traced, so it has no inference functions.
+PD_BUILD_OP(pmd_routemap_digest_read)
+    .Inputs({"ExpertIdx", paddle::Optional("Priority")})
+    .Outputs({"RowMap", "Counts", "Offsets", "ExpertIndices", "NumDropped", "Status", "Read"})
+    .Attrs({"num_experts: int64_t", "padding_alignment: int64_t", "capacity: int64_t"})
+    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::DigestWithRead));

@@ -67,11 +67,11 @@ Tensors DigestPermute(const Tensor& x, const Tensor& scale, const Tensor& expert
       const RowMap map{args.row_map, nullptr, slots.num_tokens, slots.top_k, rows};
       Scatter(ctx, {map, PlaneOf(x, y), {PlaneOf(scale, y_scale)}});
     };
-    if (slots.top_k > 1) return scatter(DigestAndRead(ctx, args, slots, [] {}).rows_needed);
+    if (slots.top_k > 1) return scatter(DigestAndRead(ctx, args, slots, [] {}).status.rows_needed);
     // With one slot per token the result is at most as large as x, so the copy need not wait for
     // the host to learn N.
     const int64_t rows =
-        DigestAndRead(ctx, args, slots, [&] { scatter(slots.num_tokens); }).rows_needed;
+        DigestAndRead(ctx, args, slots, [&] { scatter(slots.num_tokens); }).status.rows_needed;
     Shrink(y, {rows, hidden});
     if (scale.defined()) Shrink(y_scale, {rows, scale.shape()[1]});
   });

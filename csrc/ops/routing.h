@@ -30,13 +30,13 @@ void AttachScratch(const Ctx& ctx, DigestArgs& args) {
 
 // Runs the digest, queues `behind` it whatever needs no counts, and waits for the digest alone.
 template <typename Ctx, typename Behind>
-DigestStatus DigestAndRead(const Ctx& ctx, DigestArgs args, const Slots& slots, Behind behind) {
-  args.mailbox = OpenMailbox(ctx);
+const Mailbox& DigestAndRead(const Ctx& ctx, DigestArgs args, const Slots& slots, Behind behind) {
+  args.mailbox = OpenMailbox(ctx, args);
   Digest(ctx, args);
   behind();
-  const DigestStatus status = ReadMailbox(ctx, args.mailbox);
-  RequireValid(status, slots, args.num_experts);
-  return status;
+  AwaitMailbox(ctx, args);
+  RequireValid(args.mailbox->status, slots, args.num_experts);
+  return *args.mailbox;
 }
 
 // Checks rows [T, H] of any dtype, and their optional scales [T, S]. Returns H.

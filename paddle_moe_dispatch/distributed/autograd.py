@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Optional
+from typing import Any
 
-from .._paddle import empty, paddle
+from .._paddle import empty, paddle, zeros
 
-Grads = Sequence[Optional[paddle.Tensor]]
-Backward = Callable[[Grads], Grads]
+Backward = Callable[[Sequence[paddle.Tensor]], Sequence[paddle.Tensor]]
 
 
 class _Alive:
@@ -21,10 +20,11 @@ class Tie:
     to the earlier one, even on a rank whose experts never touched the tokens between them."""
 
     def __init__(self, tensor: paddle.Tensor, alive: _Alive) -> None:
-        self._tensor, self._alive = tensor, weakref.ref(alive)
+        self.tensor, self._alive = tensor, weakref.ref(alive)
 
-    def tensor(self) -> paddle.Tensor | None:
-        return self._tensor if self._alive() else None
+    def is_spent(self) -> bool:
+        """Whether the step's backward pass has run."""
+        return self._alive() is None
 
 
 class _Step(paddle.autograd.PyLayer):
@@ -37,13 +37,16 @@ class _Step(paddle.autograd.PyLayer):
         *inputs: paddle.Tensor,
     ) -> tuple[paddle.Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.run, ctx.alive = backward, alive
+        ctx.run, ctx.alive, outputs = backward, alive, tuple(results())
+        ctx.likes = [(one.shape, one.dtype, one.place) for one in outputs[:-1]]
         ctx.wanted = [not one.stop_gradient for one in inputs[:-1]]
-        return tuple(results())
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: paddle.Tensor | None) -> tuple[paddle.Tensor | None, ...]:
-        found = zip(ctx.run(grads[:-1]), ctx.wanted)
+        # Other ranks wait for this one's part, even where no gradient came.
+        given = [zeros(*like) if grad is None else grad for grad, like in zip(grads, ctx.likes)]
+        found = zip(ctx.run(given), ctx.wanted)
         return (*(grad if wanted else None for grad, wanted in found), None)
 
 
@@ -56,10 +59,12 @@ def record(
     """Make `results`, already computed, depend on `inputs` through `backward`.
 
     They need a gradient even if no input does, since other ranks wait for this one's part.
-    `backward` gets None for a result that no gradient reached.
+
+
     """
-    anchor = after.tensor() if after else None
-    if anchor is None:
+    if after and not after.is_spent():
+        anchor = after.tensor
+    else:
         anchor = empty([1], paddle.float32, results[0].place)
         anchor.stop_gradient = False
     alive = _Alive()

@@ -6,7 +6,7 @@ that rank's experts on arrival.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -14,9 +14,9 @@ import numpy as np
 
 from .._arguments import MAX_ROWS
 from .._ops import UNSET, call
-from .._paddle import empty, paddle
+from .._paddle import paddle
 from . import collectives
-from .autograd import Grads, Tie, record
+from .autograd import Tie, record
 from .groups import Group
 from .header import Headers, Terms, dtype_code, refusal
 from .placement import Placement
@@ -73,6 +73,7 @@ class Arrival:
     recv_counts: paddle.Tensor
     num_dropped: paddle.Tensor
     headers: Headers
+    placement: Placement
     path: Path
     tie: Tie | None = None
 
@@ -125,6 +126,7 @@ def exchange(group: Group, make_request: Callable[[], Request]) -> Arrival:
         counts_by_source,
         num_dropped,
         headers,
+        request.placement,
         Path(group, send_map, send_ranks, send_counts, recv_counts, row_map, indices),
     )
     if headers.x_needs_grad or headers.weights_need_grad:
@@ -174,32 +176,22 @@ def _rows_per_rank(headers: Headers, placement: Placement) -> list[int]:
 
 def _with_gradients(request: Request, arrival: Arrival) -> Arrival:
     """The backward pass sums on the experts' rank, sends back, and sums over ranks."""
-    path = arrival.path
-    inputs, results = {}, {}
+    path, inputs = arrival.path, {}
     if arrival.headers.x_needs_grad:
-        inputs["y"], results["y"] = request.x, arrival.y
-    if (
-        request.weights is not None
-        and arrival.slot_weights is not None
-        and arrival.headers.weights_need_grad
-    ):
-        inputs["slot_weights"], results["slot_weights"] = request.weights, arrival.slot_weights
-    likes = {
-        name: (result.shape[1], result.dtype, result.place) for name, result in results.items()
-    }
+        inputs["y"] = request.x
+    if arrival.headers.weights_need_grad:
+        inputs["slot_weights"] = request.weights
     shapes = {name: one.shape for name, one in inputs.items()}
 
-    def backward(grads: Grads) -> Grads:
+    def backward(grads: Sequence[paddle.Tensor]) -> list[paddle.Tensor]:
         found = []
-        for (name, (width, dtype, place)), grad in zip(likes.items(), grads):
-            if grad is None:  # a sum over no rows gives the zeros that the other ranks wait for
-                nothing = empty([0, width], dtype, place), path.row_map, path.expert_indices[:0]
-                grad = call("pmd_sum_rows", *nothing)[0]
-            elif name == "y":
+        for (name, shape), grad in zip(shapes.items(), grads):
+            if name == "y":
                 grad = call("pmd_sum_rows", grad, path.row_map, path.expert_indices)[0]
             summed = path.sum_over_ranks(path.back(grad))
-            found.append(summed if summed.shape == shapes[name] else summed.reshape(shapes[name]))
+            found.append(summed if summed.shape == shape else summed.reshape(shape))
         return found
 
-    recorded, tie = record(list(inputs.values()), list(results.values()), backward)
-    return replace(arrival, tie=tie, **dict(zip(results, recorded)))  # type: ignore[arg-type]
+    results = [getattr(arrival, name) for name in inputs]
+    recorded, tie = record(list(inputs.values()), results, backward)
+    return replace(arrival, tie=tie, **dict(zip(inputs, recorded)))

@@ -83,7 +83,9 @@ void Digest(const CpuContext&, const DigestArgs& args) {
   }
   if (args.num_dropped) *args.num_dropped = num_dropped;
   if (args.status) *args.status = status;
-  if (args.mailbox) *args.mailbox = status;
+  if (args.mailbox) args.mailbox->status = status;
+  if (args.mails_counts)
+    *std::copy_n(args.counts, args.num_experts, args.mailbox->counts) = num_dropped;
 }
 
 }  // namespace pmd

@@ -14,11 +14,9 @@ void ReadBytes(const CpuContext& ctx, void* to, const void* from, size_t bytes) 
   CopyBytes(ctx, to, from, bytes);
 }
 
-DigestStatus* OpenMailbox(const CpuContext&) {
-  thread_local DigestStatus status;
-  return &status;
+Mailbox* OpenMailbox(const CpuContext&, const DigestArgs&) {
+  thread_local Mailbox mailbox;
+  return &mailbox;
 }
-
-DigestStatus ReadMailbox(const CpuContext&, const DigestStatus* mailbox) { return *mailbox; }
 
 }  // namespace pmd

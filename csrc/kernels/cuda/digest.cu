@@ -276,6 +276,7 @@ __device__ uint32_t LayOutExperts(const DigestArgs& args, PlaceStorage<NumExpert
     shared.end[e] = span.offset + span.kept;
     if (blockIdx.x > 0) continue;
     args.counts[e] = span.kept;
+    if (args.mails_counts) args.mailbox->counts[e] = span.kept;
     args.offsets[e] = span.offset;
     if (span.dropped > 0) atomicAdd(&shared.num_dropped, span.dropped);
     if (span.overflow > 0) atomicAdd(&shared.num_overflow, span.overflow);
@@ -298,7 +299,8 @@ __device__ void WriteStatus(const DigestArgs& args, uint32_t rows_needed,
     status.first_invalid_slot = shared.invalid.first_slot;
     status.first_invalid_id = args.ids[shared.invalid.first_slot];
   }
-  if (args.mailbox) *args.mailbox = status;
+  if (args.mailbox) args.mailbox->status = status;
+  if (args.mails_counts) args.mailbox->counts[args.num_experts] = shared.num_dropped;
   if (args.status) *args.status = status;
   if (args.num_dropped) *args.num_dropped = shared.num_dropped;
   args.offsets[args.num_experts] = args.Clip(rows_needed);

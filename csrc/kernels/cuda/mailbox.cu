@@ -1,5 +1,6 @@
 // The digest writes its status straight into pinned host memory, and the host polls that. A copy or
 // an event in the stream would keep the next kernel from overlapping the digest.
+#include <atomic>
 #include <cstring>
 #include <stdexcept>
 #include <thread>
@@ -11,59 +12,63 @@
 namespace pmd {
 namespace {
 
-struct PinnedStatus {
-  DigestStatus* status = nullptr;
+struct PinnedMailbox {
+  Mailbox* mailbox = nullptr;
   bool awaited = false;  // a call that failed between its digest and its read leaves this set
-  ~PinnedStatus() {
-    if (status) cudaFreeHost(status);
+  ~PinnedMailbox() {
+    if (mailbox) cudaFreeHost(mailbox);
   }
 };
-thread_local PinnedStatus pinned;
+thread_local PinnedMailbox pinned;
 
-// Fields may land in any order, so each one is checked.
-bool TryRead(const DigestStatus* mailbox, DigestStatus* status) {
-  int64_t fields[kDigestStatusFields];
-  for (int i = 0; i < kDigestStatusFields; ++i) {
-    fields[i] = reinterpret_cast<const volatile int64_t*>(mailbox)[i];
+int CountsMailed(const DigestArgs& args) { return args.mails_counts ? args.num_experts + 1 : 0; }
+
+template <typename T>
+bool AllWritten(const volatile T* fields, int count) {
+  for (int i = 0; i < count; ++i) {
     if (fields[i] == -1) return false;
   }
-  std::memcpy(status, fields, sizeof(fields));
   return true;
+}
+
+// Fields may land in any order, so each one is checked.
+bool HasArrived(const DigestArgs& args) {
+  return AllWritten(reinterpret_cast<const int64_t*>(&args.mailbox->status), kDigestStatusFields) &&
+         AllWritten(args.mailbox->counts, CountsMailed(args));
 }
 
 }  // namespace
 
-DigestStatus* OpenMailbox(const CudaContext& ctx) {
+Mailbox* OpenMailbox(const CudaContext& ctx, const DigestArgs& args) {
   if (IsCapturing(ctx)) {
     throw std::runtime_error(
         "this call reads counts on the host, which a CUDA graph cannot capture; use "
         "routemap_digest with max_rows or pad_to_capacity");
   }
-  if (!pinned.status) {
-    CheckCuda(cudaHostAlloc(&pinned.status, sizeof(DigestStatus),
+  if (!pinned.mailbox) {
+    CheckCuda(cudaHostAlloc(&pinned.mailbox, sizeof(Mailbox),
                             cudaHostAllocPortable | cudaHostAllocMapped),
               "allocating pinned memory");
   }
   if (pinned.awaited) CheckCuda(cudaDeviceSynchronize(), "waiting for an abandoned digest");
   pinned.awaited = true;
-  std::memset(pinned.status, 0xff, sizeof(DigestStatus));
-  return pinned.status;
+  std::memset(pinned.mailbox, 0xff, sizeof(DigestStatus) + sizeof(int32_t) * CountsMailed(args));
+  return pinned.mailbox;
 }
 
-DigestStatus ReadMailbox(const CudaContext& ctx, const DigestStatus* mailbox) {
-  DigestStatus status;
-  for (unsigned polls = 1; !TryRead(mailbox, &status); ++polls) {
+void AwaitMailbox(const CudaContext& ctx, const DigestArgs& args) {
+  for (unsigned polls = 1; !HasArrived(args); ++polls) {
     if (polls % (1 << 15) != 0) continue;
     // A fault on the GPU must end the wait.
     const cudaError_t state = cudaStreamQuery(StreamOf(ctx));
     if (state != cudaErrorNotReady) {
       CheckCuda(state, "waiting for the digest");
-      if (!TryRead(mailbox, &status)) throw std::runtime_error("the digest wrote no status");
+      if (!HasArrived(args)) throw std::runtime_error("the digest wrote no status");
     }
     std::this_thread::yield();
   }
+  std::atomic_thread_fence(std::memory_order_acquire);
   pinned.awaited = false;
-  return status;
 }
 
 }  // namespace pmd
