@@ -15,6 +15,10 @@ from paddle_moe_dispatch._paddle import paddle
 SHAPE = Shape("cpu", 4096, 1024, 8, 64)
 
 
+def median_us(work: Callable[[], object]) -> float:
+    return timing.wall_us(lambda _: work(), 30)
+
+
 def main() -> None:
     paddle.set_device("cpu")
     cores = len(os.sched_getaffinity(0))
@@ -46,8 +50,8 @@ def main() -> None:
     print(f"{cores} cores, float32, T H K E = {SHAPE[1:]}, median of 30")
     print(" " * 20 + "".join(f"{one:>11}" for one in ("ms", "GB/s", "Paddle ms", "speed-up")))
     for name, pair in works.items():
-        np.testing.assert_allclose(*(work().numpy() for work in pair), atol=1e-5)
-        ours, theirs = (timing.wall_us(lambda _, work=work: work(), 30) for work in pair)  # type: ignore[misc]
+        np.testing.assert_allclose(pair[0]().numpy(), pair[1]().numpy(), atol=1e-5)
+        ours, theirs = map(median_us, pair)
         speed = SHAPE.floor_bytes(item_bytes=4) / ours / 1e3
         figures = (ours / 1e3, speed, theirs / 1e3, theirs / ours)
         print(f"{name:<20}" + "".join(f"{one:>11.2f}" for one in figures))

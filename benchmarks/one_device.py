@@ -22,7 +22,7 @@ from paddle_moe_dispatch._paddle import paddle
 Step = Callable[[int], object]
 
 
-class Feed(paddle.autograd.PyLayer):  # type: ignore[misc]
+class Feed(paddle.autograd.PyLayer):
     """Hands ready gradients to a backward pass. Given to `backward`, they would be copied first."""
 
     @staticmethod
@@ -34,7 +34,8 @@ class Feed(paddle.autograd.PyLayer):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, _: paddle.Tensor) -> object:
-        return ctx.grads()
+        grads = ctx.grads()
+        return grads if len(grads) > 1 else grads[0]
 
 
 def copies(values: Any, count: int) -> list[paddle.Tensor]:
@@ -53,7 +54,7 @@ def time_shape(shape: Shape) -> dict[str, float]:
     weights = copies(
         np.random.default_rng(0).random((shape.tokens, shape.top_k), np.float32), count
     )
-    times = {}
+    times: dict[str, float] = {}
     for routing, suffix in [("zipf", " zipf"), ("hot", " hot"), ("uniform", "")]:
         ids = [paddle.to_tensor(draw_ids(shape, seed, routing)) for seed in range(count)]
         routes = [pmd.routemap_digest(one, shape.experts) for one in ids]
@@ -99,13 +100,13 @@ def time_float8(shape: Shape, ids: list[paddle.Tensor]) -> dict[str, float]:
     rng, width = np.random.default_rng(0), shape.hidden // 128
     xs = copies(rng.integers(0, 256, (shape.tokens, shape.hidden), np.uint8), len(ids))
     scales = copies(rng.random((shape.tokens, width), np.float32), len(ids))
-    options = {"num_experts": shape.experts, "padding_alignment": 128}
-    rows = [pmd.routemap_digest(one, **options).expert_indices.shape[0] for one in ids]  # type: ignore[arg-type]
+    options: dict[str, Any] = {"num_experts": shape.experts, "padding_alignment": 128}
+    rows = [pmd.routemap_digest(one, **options).expert_indices.shape[0] for one in ids]
 
     def step(i: int) -> object:
         return pmd.permute(
             (xs[i], scales[i]), pmd.routemap_digest(ids[i], max_rows=rows[i], **options)
-        )  # type: ignore[arg-type]
+        )
 
     moved = (shape.tokens + sum(rows) / len(rows)) * (shape.hidden + 4 * width)
     return {"float8": replayed(step, len(ids)), "floor/float8": moved / timing.copy_bytes_per_us()}
@@ -132,7 +133,10 @@ def print_table(results: dict[str, dict[str, float]], work: str, title: str) -> 
         figures = [ours, speed, floor, ours / floor, *(times[key] for key in peers + others)]
         print(
             f"{shape:<22}"
-            + "".join(f"{one:>11.{3 if i == 3 else 1}f}" for i, one in enumerate(figures))
+            + "".join(
+                f"{one:>11.{3 if i == 3 else 2 if one < 20 else 1}f}"
+                for i, one in enumerate(figures)
+            )
         )
 
 

@@ -96,7 +96,8 @@ def _graph_us(torch: Any, step: Callable[[Any], object], sets: list[Any]) -> flo
 
 def _one_device(torch: Any, shape: Shape, device: str) -> Times:
     _, tokens, hidden, top_k, experts = shape
-    rows, sets, times = tokens * top_k, [], {}
+    rows, sets = tokens * top_k, []
+    times: Times = {}
     for seed in range(num_buffers(shape)):
         ids = torch.from_numpy(draw_ids(shape, seed)).to(device).long()
         weights = torch.rand(tokens, top_k, device=device)

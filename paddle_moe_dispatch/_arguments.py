@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, Union
+from typing import Any, TypeVar, Union
 
 from ._ops import UNSET
 from ._paddle import TENSOR_TYPES, dtype_name, paddle
@@ -14,12 +14,13 @@ _MAX_ATTRIBUTE = 2**63 - 1
 
 Rows = Union[paddle.Tensor, "tuple[paddle.Tensor, paddle.Tensor]"]
 """Rows, or float8 rows and their scales."""
+SameRows = TypeVar("SameRows", bound=Rows)
 
 
 def tensor(value: Any, name: str) -> paddle.Tensor:
     if not isinstance(value, TENSOR_TYPES):
         raise TypeError(f"{name} is of type {type(value).__name__}; expected a paddle.Tensor")
-    return value  # type: ignore[return-value]
+    return value
 
 
 def optional_tensor(value: Any, name: str) -> paddle.Tensor | None:

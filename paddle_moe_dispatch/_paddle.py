@@ -24,6 +24,7 @@ except ModuleNotFoundError as error:
 
 from paddle.base import core, framework
 from paddle.base.layer_helper import LayerHelper
+from paddle.distributed.communication.group import Group as Group
 from paddle.utils.cpp_extension import extension_utils
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -36,7 +37,7 @@ TENSOR_TYPES: tuple[type, ...] = (
     *(getattr(paddle.pir, name) for name in ("Value", "OpResult") if hasattr(paddle.pir, name)),
 )
 
-run_eagerly: Callable[..., list[paddle.Tensor]] = core.eager._run_custom_op  # type: ignore[attr-defined]
+run_eagerly: Callable[..., list[paddle.Tensor]] = core.eager._run_custom_op
 _DTYPE_NAMES = {
     getattr(paddle, name): name
     for name in (
@@ -61,8 +62,9 @@ def untraced(function: Function) -> Function:
 
 def operator_call(function: Function) -> Function:
     """Make Paddle 3's bytecode tracer record a function as one step, as it does its own."""
-    marker = getattr(paddle.jit, "marker", None)
-    return marker.unified(function) if hasattr(marker, "unified") else untraced(function)  # type: ignore[union-attr]
+    mark = getattr(getattr(paddle.jit, "marker", None), "unified", untraced)
+    mark(function)
+    return function
 
 
 def load_operators(library: str) -> None:
@@ -137,8 +139,10 @@ def tensor_beside(values: Any, other: paddle.Tensor) -> paddle.Tensor:
 
 
 def row_view(tensor: paddle.Tensor, begin: int, end: int) -> paddle.Tensor:
-    """At least one row of a contiguous tensor, on the same memory and outside autograd."""
-    return tensor._slice(begin, end)  # type: ignore[attr-defined,no-any-return]
+    """At least one row of a contiguous tensor, on the same memory."""
+    view = tensor[begin:end]
+    # Indexing copies where FLAGS_use_stride_kernel is off. `_slice` leaks a little in Paddle 3.3.
+    return view if view._is_shared_buffer_with(tensor) else tensor._slice(begin, end)
 
 
 def current_place() -> Any:
@@ -148,6 +152,9 @@ def current_place() -> Any:
 def nccl_batch(group: Any) -> AbstractContextManager[None]:
     """Make the sends and receives inside one NCCL group call."""
     module = importlib.import_module("paddle.distributed.communication.batch_isend_irecv")
-    if hasattr(module, "_coalescing_manager"):
-        return module._coalescing_manager(group)  # type: ignore[no-any-return]
-    return module._with_batch_p2p_guard("NCCL")  # type: ignore[no-any-return]
+    batch: AbstractContextManager[None] = (
+        module._coalescing_manager(group)
+        if hasattr(module, "_coalescing_manager")
+        else module._with_batch_p2p_guard("NCCL")
+    )
+    return batch

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 from . import _arguments as check
-from ._arguments import Rows
+from ._arguments import Rows, SameRows
 from ._ops import call
 from ._paddle import HAS_FLOAT8, dtype_name, inputs_for_backward, operator_call, paddle, untraced
 from .route import Route
@@ -20,7 +20,7 @@ def _route(value: Any) -> Route:
 
 
 @untraced
-def permute(x: Rows, route: Route) -> Rows:
+def permute(x: SameRows, route: Route) -> SameRows:
     """Copy each token to its rows, bit for bit: `y[route.row_map[t, k]] = x[t]`.
 
     Args:
@@ -39,7 +39,7 @@ def permute(x: Rows, route: Route) -> Rows:
     """
     rows, scale = check.rows_and_scale(x, "x")
     y, y_scale = call("pmd_permute", rows, scale, _route(route).row_map, route.expert_indices)
-    return y if scale is None else (y, y_scale)
+    return cast(SameRows, y if scale is None else (y, y_scale))
 
 
 @untraced

@@ -4,9 +4,8 @@ A GPU build of Paddle that has no code for the GPU at hand still runs this packa
 the tests use none of Paddle's unless they ask `builtins_work`.
 """
 
+import ctypes
 import functools
-import mmap
-from pathlib import Path
 
 import numpy as np
 import reference as ref
@@ -99,8 +98,20 @@ def backward(results, grads):
     paddle.autograd.backward(results, [tensor(grad) for grad in grads])
 
 
+class _HeapFacts(ctypes.Structure):
+    _fields_ = [
+        ("unused", ctypes.c_int * 4),
+        ("mapped", ctypes.c_uint),
+        ("also_unused", ctypes.c_int * 2),
+        ("in_heap", ctypes.c_uint),
+        ("rest", ctypes.c_int * 2),
+    ]
+
+
 def memory_in_use():
-    """Bytes: allocated on the GPU, or resident on the host."""
-    if paddle.get_device() != "cpu":
-        return paddle.device.cuda.memory_allocated()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    """Bytes that are allocated and not freed, on the host and the GPU."""
+    mallinfo = ctypes.CDLL(None).mallinfo
+    mallinfo.restype = _HeapFacts
+    heap = mallinfo()
+    on_gpu = paddle.device.cuda.memory_allocated() if paddle.get_device() != "cpu" else 0
+    return heap.mapped + heap.in_heap + on_gpu

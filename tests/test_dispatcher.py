@@ -195,7 +195,8 @@ def scenario_a_thousand_steps_hold_their_memory(world):
                 marks.append((memory_in_use(), len(gc.get_objects())))
     finally:
         gc.enable()
-    assert marks[1][0] - marks[0][0] < (1 << 20) and marks[1][1] - marks[0][1] < 100
+    assert marks[1][0] - marks[0][0] < 200_000, marks
+    assert marks[1][1] - marks[0][1] < 100, marks
 
 
 def scenario_global_scatter_and_gather(world):

@@ -114,6 +114,7 @@ def _exchange(
         placement = even_placement(sent.size if outward else num_ranks, num_ranks)
         return Request(rows, None, tensor_beside(ids, rows), placement)
 
+    came: NDArray[np.integer]
     if ranks:
         arrival = exchange(ranks, make_request)
         y, came = arrival.y, arrival.headers.slots[:, arrival.placement.experts_of(rank)]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from .. import _arguments as check
-from .._arguments import Rows
+from .._arguments import SameRows
 from .._ops import call, constant
 from .._paddle import paddle, untraced
 from .exchange import Request, exchange
@@ -13,8 +15,8 @@ from .placement import even_placement
 
 @untraced
 def moe_a2a_dispatch(
-    x: Rows, expert_idx: paddle.Tensor, num_experts: int, group: Group | None = None
-) -> tuple[Rows, paddle.Tensor]:
+    x: SameRows, expert_idx: paddle.Tensor, num_experts: int, group: Group | None = None
+) -> tuple[SameRows, paddle.Tensor]:
     """Send each token to its experts. Rank r of W owns experts `[r * L, (r + 1) * L)`, L = E / W.
 
     Bad input on one rank raises on all of them, and the group stays usable. If any rank's `x` needs
@@ -46,7 +48,7 @@ def moe_a2a_dispatch(
         y, y_scale, counts, _ = call(
             "pmd_digest_permute", rows, scale, ids, check.expert_count(num_experts)
         )
-        return (y if scale is None else (y, y_scale)), constant(counts)
+        return cast(SameRows, y if scale is None else (y, y_scale)), constant(counts)
 
     arrival = exchange(
         ranks,
@@ -56,4 +58,5 @@ def moe_a2a_dispatch(
             even_placement(check.expert_count(num_experts), ranks.nranks),
         ),
     )
-    return (arrival.y if arrival.scale is None else (arrival.y, arrival.scale)), arrival.recv_counts
+    moved = arrival.y if arrival.scale is None else (arrival.y, arrival.scale)
+    return cast(SameRows, moved), arrival.recv_counts

@@ -58,7 +58,8 @@ class Dispatcher:
         if transport != "collective":
             raise ValueError(f"transport is {transport!r}; expected 'collective'")
         ranks = resolve(group)
-        self.rank, self.num_ranks = (ranks.rank, ranks.nranks) if ranks else (0, 1)
+        self.rank: int = ranks.rank if ranks else 0
+        self.num_ranks: int = ranks.nranks if ranks else 1
         self._alignment = check.integer(padding_alignment, "padding_alignment", 1)
         self._placement = Placement(num_experts, self.num_ranks, placement)
         self.num_experts = self._placement.num_experts

@@ -171,7 +171,7 @@ def _rows_per_rank(headers: Headers, placement: Placement) -> list[int]:
                 f"rank {counts.argmax()} would receive {counts.max()} {what};"
                 " expected fewer than 2^31"
             )
-    return rows.tolist()  # type: ignore[no-any-return]
+    return list(rows.tolist())
 
 
 def _with_gradients(request: Request, arrival: Arrival) -> Arrival:

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._arguments import integer
-from .._paddle import core, paddle
+from .._paddle import Group, core, paddle
 
 dist = paddle.distributed
-Group = dist.communication.group.Group
+
 
 _group_numbers = itertools.count()
 _stores: list[Any] = []

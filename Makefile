@@ -1,0 +1,30 @@
+# `make demo` and `make test` work on a new machine: they install into .venv.
+# To use an environment that already has your Paddle: make demo PYTHON=python
+PYTHON ?= .venv/bin/python
+PADDLE := $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
+SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/installed)
+SOURCES := $(shell find csrc benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo test lint compile-cuda
+
+demo: $(SETUP)
+	PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) examples/demo.py
+
+test: $(SETUP)
+	$(PYTHON) -m pytest -q
+
+lint: $(SETUP)
+	$(PYTHON) -m pip install -q -r .ci/lint-requirements.txt
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))')/clang-format \
+		--dry-run --Werror $(SOURCES)
+
+compile-cuda: $(SETUP)
+	$(PYTHON) setup_ops.py compile-cuda
+
+.venv/installed: pyproject.toml
+	python3 -m venv .venv
+	.venv/bin/python -m pip install -q -e '.[$(PADDLE),test]'
+	touch $@
