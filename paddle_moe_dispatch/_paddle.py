@@ -127,8 +127,8 @@ def zeros(shape: Sequence[int], dtype: Any, place: Any) -> paddle.Tensor:
     """Rows of zeros by a copy, which needs none of Paddle's kernels."""
     if shape[0] == 0:
         return empty(shape, dtype, place)
-    rows = numpy.zeros((shape[0], shape[1] * core.size_of_dtype(dtype)), numpy.uint8)
-    return paddle.to_tensor(rows, place=place).view(dtype)
+    name = dtype_name(dtype).replace("bfloat16", "uint16")  # which Paddle reads as bfloat16
+    return paddle.to_tensor(numpy.zeros(list(shape), name), place=place)
 
 
 def tensor_beside(values: Any, other: paddle.Tensor) -> paddle.Tensor:

@@ -1,4 +1,4 @@
-// pmd_routemap_digest, and pmd_routemap_digest_read, which also hands the counts to the host.
+// pmd_routemap_digest, and pmd_local_dispatch, which also permutes and hands the host its counts.
 #include <algorithm>
 
 #include "ops/registration.h"
@@ -86,14 +86,22 @@ Tensors RoutemapDigest(const Tensor& expert_idx, const Tensor& priority, const T
                     capacity, pad_to_capacity, max_rows);
 }
 
-Tensors DigestWithRead(const Tensor& expert_idx, const Tensor& priority, int64_t num_experts,
-                       int64_t padding_alignment, int64_t capacity) {
+// Dispatcher on one rank. The scatter follows the read at once, with no Python in between.
+// `weights` are only checked.
+Tensors LocalDispatch(const Tensor& x, const Tensor& scale, const Tensor& expert_idx,
+                      const Tensor& weights, const Tensor& priority, int64_t num_experts,
+                      int64_t padding_alignment, int64_t capacity) {
+  RequireDispatchInputs(Device(x, "x"), x, scale, expert_idx, weights);
   RequireRange(num_experts, "num_experts", 1, kMaxExperts);
   const Tensor read = Allocate({num_experts + 1}, DataType::INT32, phi::CPUPlace());
-  Tensors results = DigestInto(DataOf<int32_t>(read), expert_idx, priority, Tensor(), num_experts,
-                               padding_alignment, capacity, false, kUnset);
-  results.push_back(read);
-  return results;
+  const Tensors route = DigestInto(DataOf<int32_t>(read), expert_idx, priority, Tensor(),
+                                   num_experts, padding_alignment, capacity, false, kUnset);
+  const Tensors rows = ScatterRows(x, scale, route[0], route[3]);
+  return {rows[0], rows[1], route[0], route[1], route[2], route[3], route[4], read};
+}
+
+Tensors LocalDispatchGrad(const Tensor& row_map, const Tensor& y_grad) {
+  return {SumRows(y_grad, row_map)};
 }
 
 Shapes DigestShapes(const Shape& expert_idx, const MaybeShape&, const MaybeShape&,
@@ -126,8 +134,14 @@ PD_BUILD_OP(pmd_routemap_digest)
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::DigestDtypes));
 
 // Never traced, so it has no inference functions.
-PD_BUILD_OP(pmd_routemap_digest_read)
-    .Inputs({"ExpertIdx", paddle::Optional("Priority")})
-    .Outputs({"RowMap", "Counts", "Offsets", "ExpertIndices", "NumDropped", "Status", "Read"})
+PD_BUILD_OP(pmd_local_dispatch)
+    .Inputs({"X", paddle::Optional("Scale"), "ExpertIdx", paddle::Optional("Weights"),
+             paddle::Optional("Priority")})
+    .Outputs({"Y", "YScale", "RowMap", "Counts", "Offsets", "ExpertIndices", "NumDropped", "Read"})
     .Attrs({"num_experts: int64_t", "padding_alignment: int64_t", "capacity: int64_t"})
-    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::DigestWithRead));
+    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::LocalDispatch));
+
+PD_BUILD_GRAD_OP(pmd_local_dispatch)
+    .Inputs({"RowMap", paddle::Grad("Y")})
+    .Outputs({paddle::Grad("X")})
+    .SetKernelFn(PD_KERNEL(pmd::LocalDispatchGrad));

@@ -56,16 +56,11 @@ Tensors ExchangePlan(const Tensor& x, const Tensor& scale, const Tensor& expert_
                      int64_t num_experts, int64_t num_ranks, int64_t capacity,
                      const std::vector<int>& fields) {
   const Device device(x, "x");
-  device.RequireHere(scale, "scale");
-  device.RequireHere(expert_idx, "expert_idx");
-  device.RequireHere(weights, "weights");
   device.RequireHere(priority, "priority");
-  const Slots slots = SlotsOf(expert_idx);
+  const Slots slots = RequireDispatchInputs(device, x, scale, expert_idx, weights);
   DigestArgs by_expert = DigestOf(slots, num_experts);
   const Floats priorities = SetCapacity(by_expert, slots, capacity, priority);
-  RequireTokens(x, scale, slots.num_tokens);
-  FloatsOf(weights, "weights");
-  RequirePerSlot(weights, "weights", slots.num_tokens, slots.top_k);
+
   RequireRange(fields.size(), "the number of header fields", 0, kHeaderFields);
   TokenRanksArgs ranks{slots.ids, nullptr, slots.num_tokens, slots.top_k,
                        PlacementOf(device, homes, num_experts, num_ranks)};

@@ -48,11 +48,9 @@ Dtypes SumRowsGradDtypes(DataType, DataType, DataType out_grad) { return {out_gr
 Tensors DigestPermute(const Tensor& x, const Tensor& scale, const Tensor& expert_idx,
                       int64_t num_experts) {
   const Device device(x, "x");
-  device.RequireHere(scale, "scale");
-  device.RequireHere(expert_idx, "expert_idx");
-  const Slots slots = SlotsOf(expert_idx);
+  const Slots slots = RequireDispatchInputs(device, x, scale, expert_idx, Tensor());
   DigestArgs args = DigestOf(slots, num_experts);
-  const int64_t hidden = RequireTokens(x, scale, slots.num_tokens);
+
   const Tensor row_map = device.Empty({slots.num_tokens, slots.top_k});
   const Tensor counts = device.Empty({1, num_experts});
   args.row_map = DataOf<int32_t>(row_map);
@@ -72,7 +70,7 @@ Tensors DigestPermute(const Tensor& x, const Tensor& scale, const Tensor& expert
     // the host to learn N.
     const int64_t rows =
         DigestAndRead(ctx, args, slots, [&] { scatter(slots.num_tokens); }).status.rows_needed;
-    Shrink(y, {rows, hidden});
+    Shrink(y, {rows, x.shape()[1]});
     if (scale.defined()) Shrink(y_scale, {rows, scale.shape()[1]});
   });
   return {y, y_scale, counts, row_map};

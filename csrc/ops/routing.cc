@@ -36,7 +36,7 @@ void RequireValid(const DigestStatus& status, const Slots& slots, int num_expert
               "padding_alignment makes 2^31 rows or more; expected fewer");
 }
 
-int64_t RequireTokens(const Tensor& x, const Tensor& scale, int64_t num_tokens) {
+void RequireTokens(const Tensor& x, const Tensor& scale, int64_t num_tokens) {
   const int64_t hidden = RequireShape(x, "x", "[T, H]", {num_tokens, kAny})[1];
   PMD_REQUIRE(hidden >= 1, "x has shape ", ShapeText(x.shape()), "; expected H of at least 1");
   if (scale.defined()) {
@@ -45,7 +45,18 @@ int64_t RequireTokens(const Tensor& x, const Tensor& scale, int64_t num_tokens) 
     RequireDtype(scale, "scale", {DataType::FLOAT32, DataType::INT32});
     RequireShape(scale, "scale", "[T, S]", {num_tokens, kAny});
   }
-  return hidden;
+}
+
+Slots RequireDispatchInputs(const Device& device, const Tensor& x, const Tensor& scale,
+                            const Tensor& expert_idx, const Tensor& weights) {
+  device.RequireHere(scale, "scale");
+  device.RequireHere(expert_idx, "expert_idx");
+  device.RequireHere(weights, "weights");
+  const Slots slots = SlotsOf(expert_idx);
+  RequireTokens(x, scale, slots.num_tokens);
+  FloatsOf(weights, "weights");
+  RequirePerSlot(weights, "weights", slots.num_tokens, slots.top_k);
+  return slots;
 }
 
 Tensor RowsLike(const Device& device, const Tensor& like, int64_t num_rows) {

@@ -39,8 +39,12 @@ const Mailbox& DigestAndRead(const Ctx& ctx, DigestArgs args, const Slots& slots
   return *args.mailbox;
 }
 
-// Checks rows [T, H] of any dtype, and their optional scales [T, S]. Returns H.
-int64_t RequireTokens(const Tensor& x, const Tensor& scale, int64_t num_tokens);
+// Checks rows [T, H] of any dtype, and their optional scales [T, S].
+void RequireTokens(const Tensor& x, const Tensor& scale, int64_t num_tokens);
+
+// Checks all that a dispatch moves against the ids.
+Slots RequireDispatchInputs(const Device& device, const Tensor& x, const Tensor& scale,
+                            const Tensor& expert_idx, const Tensor& weights);
 
 inline int64_t RowBytes(const Tensor& rows) {
   return rows.defined() ? rows.shape()[1] * ItemBytes(rows) : 0;

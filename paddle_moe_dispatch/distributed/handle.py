@@ -36,7 +36,7 @@ class Handle:
     tokens_per_expert: paddle.Tensor
     expert_offsets: paddle.Tensor
     expert_indices: paddle.Tensor
-    recv_counts: paddle.Tensor
+    recv_counts: paddle.Tensor | None  # None on one rank
     num_dropped: paddle.Tensor
     weights: paddle.Tensor | None  # as row_map
     read_counts: Callable[[], Counts]
@@ -61,7 +61,6 @@ class Dispatched:
         tokens_per_expert: int32 `[L]`, without padding.
         expert_offsets: int32 `[L + 1]`, each local expert's first row.
         expert_indices: int32 `[N]`, each row's local expert; -1 on padding.
-        recv_counts: int32 `[W, L]`, the rows from each source rank.
         num_dropped: int32 `[1]`, this rank's slots that were dropped for capacity.
         handle: what `combine` needs.
 
@@ -78,7 +77,6 @@ class Dispatched:
         self.tokens_per_expert = handle.tokens_per_expert
         self.expert_offsets = handle.expert_offsets
         self.expert_indices = handle.expert_indices
-        self.recv_counts = handle.recv_counts
         self.num_dropped = handle.num_dropped
         self.handle = handle
 
@@ -89,6 +87,12 @@ class Dispatched:
         if weights is None:
             return None
         return call("pmd_permute_weights", weights, handle.row_map, handle.expert_indices)[0]
+
+    @cached_property
+    def recv_counts(self) -> paddle.Tensor:
+        """int32 `[W, L]`, the rows from each source rank."""
+        known = self.handle.recv_counts
+        return self.tokens_per_expert.reshape([1, -1]) if known is None else known
 
     @cached_property
     def counts(self) -> Counts:
