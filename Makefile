@@ -3,7 +3,7 @@
 PYTHON ?= .venv/bin/python
 PADDLE := $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
 SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/installed)
-SOURCES := $(shell find csrc benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+SOURCES := $(shell find csrc benchmarks tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test lint compile-cuda
 

@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -38,14 +39,20 @@ def wall_us(step: Callable[[int], object], repeats: int, calls: int = 1) -> floa
     return statistics.median(times[-repeats:])
 
 
-def graph_us(steps: Callable[[], object], count: int) -> float:
-    """Capture `steps`, which does `count` of them, and give the median replay's time for one."""
+def capture(steps: Callable[[], Any]) -> tuple[Any, Any]:
+    """A CUDA graph of `steps`, and their result."""
     from paddle.device.cuda.graphs import CUDAGraph
 
     graph = CUDAGraph()
     graph.capture_begin()
-    results = steps()  # kept, so that each step writes memory of its own
+    result = steps()
     graph.capture_end()
+    return graph, result
+
+
+def graph_us(steps: Callable[[], object], count: int) -> float:
+    """Capture `steps`, which does `count` of them, and give the median replay's time for one."""
+    graph, results = capture(steps)  # kept, so that each step writes memory of its own
     stream = paddle.device.cuda.current_stream().cuda_stream
     library, times = _gpu_library(), []
     for _ in range(15):

@@ -18,7 +18,7 @@ _paddle.load_operators(str(LIBRARY))
 UNSET = -1
 
 _loader = ExtensionFileLoader("pmd_direct", str(LIBRARY))
-_try_run = _loader.create_module(ModuleSpec(_loader.name, _loader, origin=_loader.path)).try_run
+_direct = _loader.create_module(ModuleSpec(_loader.name, _loader, origin=_loader.path))
 
 
 @_paddle.operator_call
@@ -27,13 +27,24 @@ def call(name: str, *arguments: Any) -> list[paddle.Tensor]:
     if not paddle.in_dynamic_mode():
         return _paddle.append_operator(name, arguments)
     grad_enabled = paddle.is_grad_enabled()
-    results: list[paddle.Tensor] | None = _try_run(name, grad_enabled, arguments)
+    results: list[paddle.Tensor] | None = _direct.try_run(name, grad_enabled, arguments)
     if results is None:  # see csrc/python/direct.cc
         results = _paddle.run_eagerly(name, *arguments)
         # Paddle records a custom operator for autograd even under no_grad.
         if not grad_enabled:
             return [result.detach() for result in results]
     return results
+
+
+def run_procedure(name: str, *arguments: Any) -> list[paddle.Tensor]:
+    """Run one of the library's functions that have state. Autograd sees nothing of it."""
+    plain = tuple(
+        one.detach().contiguous()
+        if isinstance(one, paddle.Tensor) and not one.is_contiguous()
+        else one
+        for one in arguments
+    )
+    return list(_direct.run_procedure(name, plain))
 
 
 @_paddle.untraced

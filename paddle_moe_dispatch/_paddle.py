@@ -67,6 +67,14 @@ def operator_call(function: Function) -> Function:
     return function
 
 
+def eager_only(function: Function) -> Function:
+    """Make Paddle 3's bytecode tracer end its graph at a function, and run that as it is."""
+    mark = getattr(getattr(paddle.jit, "marker", None), "force_dynamic", None)
+    if mark:
+        mark(function)
+    return untraced(function)
+
+
 def load_operators(library: str) -> None:
     extension_utils.load_op_meta_info_and_register_op(library)
 
@@ -119,8 +127,27 @@ def _eager_placeholder() -> paddle.Tensor:
 
 def empty(shape: Sequence[int], dtype: Any, place: Any) -> paddle.Tensor:
     """Uninitialised memory on `place`. Autograd drops a tensor that has none, even of no rows."""
-    tensor: paddle.Tensor = paddle._C_ops.empty([max(shape[0], 1), *shape[1:]], dtype, place)
-    return tensor if shape[0] else tensor[:0]
+    tensor: paddle.Tensor = paddle._C_ops.empty([size or 1 for size in shape], dtype, place)
+    return tensor if all(shape) else tensor[tuple(slice(size) for size in shape)]
+
+
+class _ReshapeNothing(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, tensor: paddle.Tensor, shape: list[int]) -> paddle.Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.like = (list(tensor.shape), tensor.dtype, tensor.place)
+        return empty(shape, tensor.dtype, tensor.place)
+
+    @staticmethod
+    def backward(ctx: Any, _: paddle.Tensor | None) -> paddle.Tensor:
+        return empty(*ctx.like)
+
+
+def reshape(tensor: paddle.Tensor, shape: list[Any]) -> paddle.Tensor:
+    """Paddle 2.6 refuses some shapes with a 0 in them, and loses the gradient of the others."""
+    if paddle.in_dynamic_mode() and 0 in shape:
+        return _ReshapeNothing.apply(tensor, shape)
+    return tensor.reshape(shape)
 
 
 def zeros(shape: Sequence[int], dtype: Any, place: Any) -> paddle.Tensor:

@@ -113,6 +113,10 @@ def unpermute(
     )
 
 
+def default_float8_format(rows: paddle.Tensor) -> str:
+    return "e4m3" if not HAS_FLOAT8 and dtype_name(rows.dtype) == "uint8" else ""
+
+
 def gather(
     y: Rows,
     row_map: paddle.Tensor,
@@ -126,13 +130,12 @@ def gather(
 ) -> paddle.Tensor:
     """`unpermute`, for callers that hold a row map and no `Route`."""
     rows, scale = check.rows_and_scale(y, "y")
-    if float8_format is None and not HAS_FLOAT8 and dtype_name(rows.dtype) == "uint8":
-        float8_format = "e4m3"
+    float8_format = float8_format or default_float8_format(rows)
     is_plain = weights is None and bias is None and residual is None and scale is None
-    if is_plain and float8_format is None and check.can_have_gradient(rows):
+    if is_plain and not float8_format and check.can_have_gradient(rows):
         return call("pmd_sum_rows", rows, row_map, indices)[0]
     inputs = [rows, scale, row_map, indices, offsets, weights, bias, residual]
-    return _call_unpermute(inputs, float8_format or "")
+    return _call_unpermute(inputs, float8_format)
 
 
 @operator_call

@@ -2,7 +2,7 @@
 
 import numpy as np
 import reference as ref
-from support import assert_bits, assert_rounded, backward, tensor
+from support import array, assert_bits, assert_rounded, backward, tensor
 
 import paddle_moe_dispatch as pmd
 
@@ -33,8 +33,9 @@ class Case:
         self.weights_dtype = "float64" if dtype == "float64" else "float32"
         draw = [ref.random_values(rng, ids.shape, self.weights_dtype) for ids in self.ids]
         self.weights, self.priorities = (draw if wanted else None for wanted in (weights, ranked))
+        options = getattr(world, "options", {})
         self.dispatcher = dispatcher or pmd.Dispatcher(
-            num_experts, world.group, alignment, owners, **getattr(world, "options", {})
+            num_experts, world.group, alignment, owners, **options
         )
 
         sources = [
@@ -50,7 +51,17 @@ class Case:
             local = np.append(
                 np.where(self.owners == rank, np.cumsum(self.owners == rank) - 1, -1), -1
             )
-            self.routes.append(ref.digest(local[everyone], (self.owners == rank).sum(), alignment))
+            num_local, max_rows = (self.owners == rank).sum(), options.get("max_rows")
+            if options and max_rows is None:  # the peer transport's worst case
+                slots = world.size * options["max_tokens"] * top_k
+                max_rows = slots + num_local * (alignment - 1) if num_local else 0
+            self.routes.append(ref.digest(local[everyone], num_local, alignment, max_rows=max_rows))
+
+    def assert_rows(self, actual, expected):
+        """Rows past the last expert's are unspecified."""
+        used = self.routes[self.world.rank].expert_offsets[-1]
+        assert list(actual.shape) == list(expected.shape)
+        assert_bits(array(actual)[:used], expected[:used])
 
     def arrived(self, by_rank, rank=None):
         return ref.permute(
@@ -86,7 +97,7 @@ class Case:
             priority=priority,
         )
         sent.check()
-        assert_bits(sent.tokens, self.arrived(self.xs))
+        self.assert_rows(sent.tokens, self.arrived(self.xs))
         for field in ["tokens_per_expert", "expert_offsets", "expert_indices"]:
             assert_bits(getattr(sent, field), getattr(route, field))
         if self.weights:
@@ -144,13 +155,17 @@ class Case:
 
         results, given = [out], [grads[rank]]
         if (leaves or frozen) and not sent.tokens.stop_gradient:
-            results, given = [out, sent.tokens], [grads[rank], token_grads[rank]]
+            # Paddle runs a root twice if it is the child of another, so copy the tokens.
+            same = pmd.routemap_digest(tensor(np.zeros(len(ys[rank]), np.int32)), 1)
+            results, given = [out, pmd.permute(sent.tokens, same)], [grads[rank], token_grads[rank]]
         backward(results, given)
         exact = [
             ref.unpermute_grads(grad, one, route, weights) for one, route in zip(wide, self.routes)
         ]
         if "y" not in frozen and len(ys[rank]):
-            assert_rounded(y.grad, exact[rank]["y"], dtype, np.abs(exact[rank]["y"]), 1)
+            used = self.routes[rank].expert_offsets[-1]
+            wanted = exact[rank]["y"][:used]
+            assert_rounded(tensor(array(y.grad)[:used]), wanted, dtype, np.abs(wanted), 1)
         if not len(self.ids[rank]):
             return
         if "x" in leaves:

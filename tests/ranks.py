@@ -55,7 +55,9 @@ def subgroups(world):
         group = pmd.new_group(members)
         if world.rank in members:
             rank, rng = members.index(world.rank), np.random.default_rng(members)
-            yield SimpleNamespace(rank=rank, size=len(members), rng=rng, group=group)
+            yield SimpleNamespace(
+                **{**vars(world), "rank": rank, "size": len(members), "rng": rng, "group": group}
+            )
         else:
             with pytest.raises(ValueError, match=f"rank {world.rank} is not in the group"):
                 pmd.Dispatcher(12, group)

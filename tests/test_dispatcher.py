@@ -86,6 +86,75 @@ def scenario_leading_shapes(world):
         case.dispatcher.dispatch(tensor(x), tensor(ids.reshape(4, 3, -1)))
 
 
+def scenario_an_idle_rank_with_leading_axes(world):
+    case = Case(world)
+    for idle_shape in [(0, 3), (2, 0)]:
+        shape = idle_shape if world.rank == 0 else (2, 3)
+        x = tensor(np.full((*shape, 4), 2, np.float32), grad=True)
+        weights = tensor(np.full((*shape, 1), 0.5, np.float32), grad=True)
+        sent = case.dispatcher.dispatch(x, tensor(np.zeros((*shape, 1), np.int32)), weights)
+        out = case.dispatcher.combine(sent.tokens, sent.handle)
+        assert_bits(out, np.ones((*shape, 4), np.float32))
+        backward(out, np.ones((*shape, 4), np.float32))
+        if world.rank > 0:
+            assert_bits(x.grad, np.full((*shape, 4), 0.5, np.float32))
+
+
+def scenario_weights_first_read_under_no_grad(world):
+    case = Case(world)
+    sent = case.dispatcher.dispatch(
+        *(
+            tensor(one[world.rank], grad=one is case.weights)
+            for one in (case.xs, case.ids, case.weights)
+        )
+    )
+    with paddle.no_grad():
+        assert_bits(sent.weights, case.row_weights())
+    assert not sent.weights.stop_gradient
+
+
+def scenario_one_backward_pass_over_graphs_of_unlike_depth(world):
+    case = Case(world, weights=False)
+    ids, slots = tensor(case.ids[world.rank]), (case.ids[world.rank] >= 0).sum(axis=1)
+    xs, outs = [tensor(case.xs[world.rank], grad=True) for _ in range(2)], []
+    with pmd.one_backward_pass():
+        for i, sent in enumerate([case.dispatcher.dispatch(x, ids) for x in xs]):
+            rows = sent.tokens
+            if (i + world.rank) % 2:
+                route = pmd.routemap_digest(tensor(np.zeros(rows.shape[0], np.int32)), 1)
+                for _ in range(6):
+                    rows = pmd.permute(rows, route)
+            outs.append(case.dispatcher.combine(rows, sent.handle))
+    backward(outs, [np.full(xs[0].shape, factor, np.float32) for factor in (1, 100)])
+    for x, factor in zip(xs, (1, 100)):
+        assert_bits(x.grad, np.broadcast_to(factor * slots[:, None], x.shape).astype(np.float32))
+
+
+def scenario_rows_sent_along_a_handle_have_a_graph_of_their_own(world):
+    case = Case(world, weights=False)
+    sent, _ = case.dispatch()
+    x = tensor(case.xs[world.rank], grad=True)
+    again = case.dispatcher.dispatch(x, handle=sent.handle)
+    grads = [np.ones((len(route.expert_indices), case.hidden), np.float32) for route in case.routes]
+    for one in (sent, again):
+        backward(one.tokens, grads[world.rank])
+    assert_bits(x.grad, case.summed(grads, "float32"))
+
+
+def scenario_the_bytecode_tracer(world):
+    if paddle.__version__ < "3" or not builtins_work():
+        return
+    case = Case(world)
+
+    def block(x, ids, weights):
+        sent = case.dispatcher.dispatch(x, ids, weights)
+        rows = pmd.moe_a2a_dispatch(x, ids, len(case.owners))[0]
+        return case.dispatcher.combine(paddle.tanh(sent.tokens), sent.handle) + rows.sum()
+
+    inputs = [tensor(one[world.rank]) for one in (case.xs, case.ids, case.weights)]
+    assert_bits(paddle.jit.to_static(block, full_graph=False)(*inputs), array(block(*inputs)))
+
+
 def scenario_handles_are_kept_and_used_again(world):
     first = Case(world)
     second = Case(world, top_k=2, dispatcher=first.dispatcher)
@@ -97,7 +166,7 @@ def scenario_handles_are_kept_and_used_again(world):
     xs = [ref.random_values(world.rng, (len(ids), 5), "float64") for ids in first.ids]
     x = tensor(xs[world.rank], grad=True)
     again = first.dispatcher.dispatch(x, handle=dispatched[0][0].handle)
-    assert_bits(again.tokens, first.arrived(xs))
+    first.assert_rows(again.tokens, first.arrived(xs))
     assert_bits(again.weights, first.row_weights())
     grads = [
         ref.random_values(world.rng, (len(r.expert_indices), 5), "float64") for r in first.routes
@@ -115,8 +184,8 @@ def scenario_float8_training_by_hand(world):
     ids, weights = tensor(case.ids[world.rank]), tensor(case.weights[world.rank], grad=True)
     sent = case.dispatcher.dispatch(pair, ids, weights)
     for moved in (sent, case.dispatcher.dispatch(pair, handle=sent.handle)):
-        assert_bits(moved.tokens[0], case.arrived(xs))
-        assert_bits(moved.tokens[1], case.arrived(scales))
+        case.assert_rows(moved.tokens[0], case.arrived(xs))
+        case.assert_rows(moved.tokens[1], case.arrived(scales))
     values = [ref.widen(x, "float8_e4m3fn") * ref.column_scales(s, 256) for x, s in zip(xs, scales)]
     rows = [ref.narrow(case.arrived(values, rank), "bfloat16") for rank in range(world.size)]
     out = case.dispatcher.combine(sent.tokens, sent.handle, weighted=False)
@@ -247,6 +316,25 @@ def scenario_recompute(world):
     for recomputed in grads[1:]:
         for actual, expected in zip(recomputed, grads[0]):
             assert_bits(actual, expected)
+
+
+def scenario_recompute_with_a_rank_that_receives_nothing(world):
+    from paddle.distributed.fleet.utils import recompute
+
+    if not builtins_work():
+        return
+    is_last = world.rank == world.size - 1
+    local = tensor(np.array([0] * (world.size - 1) + [3]))
+    received = tensor(np.full(world.size, 3 * is_last))
+
+    class Block(paddle.nn.Layer):
+        def forward(self, x):
+            y = global_scatter(x, local, received)
+            return global_gather(y * y if y.shape[0] else y, local, received)
+
+    x = tensor(np.full((3, 2), 4, np.float32), grad=True)
+    recompute(Block(), x, use_reentrant=False, preserve_rng_state=False).sum().backward()
+    assert_bits(x.grad, np.full((3, 2), 8, np.float32))
 
 
 def scenario_subgroups(world):

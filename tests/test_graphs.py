@@ -62,7 +62,13 @@ def expert_choice(ids, logits, x):
     return plain(ids, pmd.unpermute(pmd.permute(x, route), route, weights))
 
 
-MODELS = [fused, weighted, biased, plain, main_job, row_weights, expert_choice, drop_in]
+def dispatcher(ids, x, weights):
+    sent = DISPATCHER.dispatch(x, ids, weights, capacity=5)
+    return DISPATCHER.combine(sent.tokens, sent.handle)
+
+
+DISPATCHER = pmd.Dispatcher(NUM_EXPERTS, padding_alignment=4)
+MODELS = [dispatcher, fused, weighted, biased, plain, main_job, row_weights, expert_choice, drop_in]
 each_model = pytest.mark.parametrize("model", MODELS, ids=lambda model: model.__name__)
 
 
@@ -189,6 +195,19 @@ def test_a_static_program(place, rng, model):
     paddle.set_device("cpu" if place == "cpu" else "gpu:0")
     for (ids, values), result in zip(cases, results):
         assert_bits(model(tensor(ids), *map(tensor, values)), result)
+
+
+def test_global_scatter_traces_on_one_rank():
+    def there_and_back(x, counts):
+        return pmd.compat.global_gather(
+            pmd.compat.global_scatter(x, counts, counts), counts, counts
+        )
+
+    x = np.arange(8, dtype=np.float32).reshape(4, 2)
+    assert_bits(
+        paddle.jit.to_static(there_and_back, full_graph=True)(tensor(x), tensor(np.array([1, 2]))),
+        x[:3],
+    )
 
 
 def layout(ids):

@@ -110,6 +110,14 @@ def test_complex_rows_have_a_gradient(place, rng):
     assert_bits(x.grad, ref.sum_rows(grad, expected.row_map, "float32").view(np.complex64))
 
 
+def test_a_second_backward_pass_says_that_the_graph_is_freed(place):
+    route = pmd.routemap_digest(tensor(np.array([0, 1])), 2)
+    y = pmd.permute(tensor(np.ones((2, 3), np.float32), grad=True), route)
+    backward(y, np.ones((2, 3), np.float32))
+    with pytest.raises(Exception, match="retain_graph"):
+        backward(y, np.ones((2, 3), np.float32))
+
+
 def test_no_grad_records_nothing(place):
     route = pmd.routemap_digest(tensor(np.array([0, 1])), 2)
     x = tensor(np.ones((2, 3), np.float32), grad=True)

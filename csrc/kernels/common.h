@@ -44,6 +44,23 @@ struct Integers {
   }
 };
 
+// What an exchange through other GPUs' memory adds to a row map. Every pointer is to device memory.
+struct PeerExtent {
+  // The host knows only bounds there. These say how many tokens and rows are really in use.
+  const int32_t* num_tokens = nullptr;
+  const int32_t* num_rows = nullptr;
+  // With this table, row r is row r % 2^shift of the array at bases[r >> shift], and the kernel's
+  // pointer to the rows is an offset into each.
+  char* const* bases = nullptr;
+  int shift = 0;
+
+  PMD_HOST_DEVICE explicit operator bool() const { return num_tokens || num_rows || bases; }
+  PMD_HOST_DEVICE int64_t OffsetOf(int row, int64_t stride) const {
+    if (!bases) return row * stride;
+    return reinterpret_cast<int64_t>(bases[row >> shift]) + (row & ((1 << shift) - 1)) * stride;
+  }
+};
+
 // Where each slot's row lies: the digest's result, as the row kernels read it.
 struct RowMap {
   const int32_t* rows = nullptr;            // [num_tokens, top_k]; outside [0, num_rows) is empty
@@ -51,6 +68,15 @@ struct RowMap {
   int64_t num_tokens = 0;
   int top_k = 0;
   int64_t num_rows = 0;
+  PeerExtent peer;  // on the GPU only
+
+  // This map, cut down to what is in use.
+  PMD_HOST_DEVICE RowMap InUse() const {
+    RowMap map = *this;
+    if (peer.num_tokens) map.num_tokens = Min<int64_t>(num_tokens, *peer.num_tokens);
+    if (peer.num_rows) map.num_rows = Min<int64_t>(num_rows, *peer.num_rows);
+    return map;
+  }
 };
 
 // The caller lends scratch memory, which must stay valid until the queued work has run.
@@ -68,6 +94,7 @@ struct CpuContext : Context {};
 struct CudaContext : Context {
   int device = 0;
   void* stream = nullptr;
+  int max_blocks = 0;  // a cap for the kernels of a peer exchange; 0 is none
 };
 
 }  // namespace pmd

@@ -47,6 +47,9 @@ struct Header {
   // Then int32 tokens per rank.
 };
 
+// Ranks must agree on fields 1 to kSharedFields. Field 0 is nonzero in a refusal.
+constexpr int kSharedFields = 8;
+
 struct HeaderArgs {
   int32_t fields[kHeaderFields] = {};
   const int32_t* num_dropped = nullptr;
@@ -70,6 +73,9 @@ struct UnpackArgs {
   Placement placement;
   int rank = 0;
   int num_local_experts = 0;
+  // In a peer exchange, on the device: the tokens that came, and nonzero if the exchange is void.
+  const int32_t* num_received = nullptr;
+  const int32_t* is_void = nullptr;
 
   int32_t* local_ids = nullptr;    // [num_tokens, top_k]; -1 for other ranks' slots
   Words weights;                   // [num_tokens, top_k]

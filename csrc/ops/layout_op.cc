@@ -54,7 +54,7 @@ Dtypes LayoutDtypes(DataType) { return {DataType::INT32, DataType::INT32, DataTy
 Tensors ExchangePlan(const Tensor& x, const Tensor& scale, const Tensor& expert_idx,
                      const Tensor& weights, const Tensor& priority, const Tensor& homes,
                      int64_t num_experts, int64_t num_ranks, int64_t capacity,
-                     const std::vector<int>& fields) {
+                     const std::vector<int>& fields, bool host_reads) {
   const Device device(x, "x");
   device.RequireHere(priority, "priority");
   const Slots slots = RequireDispatchInputs(device, x, scale, expert_idx, weights);
@@ -76,7 +76,10 @@ Tensors ExchangePlan(const Tensor& x, const Tensor& scale, const Tensor& expert_
   by_expert.status = &finish.header->status;
   by_expert.num_dropped = DataOf<int32_t>(num_dropped);
   device.Run([&](auto ctx) {
-    if (IsCapturing(ctx)) throw std::runtime_error("a CUDA graph cannot capture an exchange");
+    if (host_reads && IsCapturing(ctx)) {
+      throw std::runtime_error(
+          "a CUDA graph cannot capture an exchange by collectives; use transport=\"peer\"");
+    }
     AttachScratch(ctx, by_expert);
     Digest(ctx, by_expert);
     if (priorities) ApplyPriority(ctx, by_expert, priorities);
@@ -106,5 +109,5 @@ PD_BUILD_OP(pmd_exchange_plan)
              paddle::Optional("Priority"), paddle::Optional("Homes")})
     .Outputs({"Header", "SlotHomes", "RowMap", "RowRanks", "NumDropped"})
     .Attrs({"num_experts: int64_t", "num_ranks: int64_t", "capacity: int64_t",
-            "fields: std::vector<int>"})
+            "fields: std::vector<int>", "host_reads: bool"})
     .SetKernelFn(PMD_FORWARD_KERNEL(pmd::ExchangePlan));

@@ -32,6 +32,13 @@ bool IsDenseAndContiguous(const Tensor& tensor) {
          static_cast<phi::DenseTensor*>(tensor.impl().get())->meta().is_contiguous();
 }
 
+std::weak_ptr<void> WatchMemory(const Tensor& tensor) {
+  struct Access : phi::DenseTensor {  // Paddle 2.6 has no getter for this
+    using phi::DenseTensor::holder_;
+  };
+  return static_cast<phi::DenseTensor*>(tensor.impl().get())->*(&Access::holder_);
+}
+
 std::string NameOf(DataType dtype) { return phi::DataTypeToString(dtype); }
 
 }  // namespace pmd

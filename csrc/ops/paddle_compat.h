@@ -26,6 +26,9 @@ void Shrink(Tensor& tensor, const Shape& shape);
 
 bool IsDenseAndContiguous(const Tensor& tensor);
 
+// Expires when the tensor's memory is freed: when no tensor, view or autograd node holds it.
+std::weak_ptr<void> WatchMemory(const Tensor& tensor);
+
 // Python's name for the dtype. Paddle 2.6 has no float8 enumerators to compare with.
 std::string NameOf(DataType dtype);
 

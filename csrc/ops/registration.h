@@ -33,11 +33,22 @@ Tensors CallWith(Tensors (*function)(Params...), const std::vector<Argument>& ar
 }
 
 template <typename... Params>
-paddle::KernelFunc WithDirectKernel(paddle::KernelFunc kernel, Tensors (*function)(Params...)) {
-  DirectKernels()[kernel] = [function](const std::vector<Argument>& arguments) {
+DirectKernel AsDirectKernel(Tensors (*function)(Params...)) {
+  return [function](const std::vector<Argument>& arguments) {
     return CallWith(function, arguments, std::index_sequence_for<Params...>{});
   };
+}
+
+template <typename Function>
+paddle::KernelFunc WithDirectKernel(paddle::KernelFunc kernel, Function function) {
+  DirectKernels()[kernel] = AsDirectKernel(function);
   return kernel;
+}
+
+// Functions with state, which are no operators and which only Python calls.
+inline std::unordered_map<std::string, DirectKernel>& Procedures() {
+  static std::unordered_map<std::string, DirectKernel> procedures;
+  return procedures;
 }
 
 }  // namespace pmd

@@ -2,9 +2,11 @@
 //
 // Paddle's own entry copies the whole table of custom operators on every call, which costs more
 // than the rest of a small call. This one declines whatever is not plain, errors included, and the
-// caller then goes through Paddle's.
+// caller then goes through Paddle's. It is also the entry to the procedures, which are no
+// operators.
 #include <Python.h>
 
+#include <cstring>
 #include <optional>
 
 #include "ops/registration.h"
@@ -43,10 +45,7 @@ struct WithoutGil {
 };
 
 // Returns null to decline.
-PyObject* Run(const char* name, bool grad_enabled, PyObject* values) {
-  const auto& infos = paddle::OpMetaInfoMap::Instance().GetMap().at(name);
-  const DirectKernel& kernel = DirectKernels().at(paddle::OpMetaInfoHelper::GetKernelFn(infos[0]));
-  const bool records = grad_enabled && infos.size() > 1;
+PyObject* Run(const DirectKernel& kernel, bool records, PyObject* values) {
   std::vector<Argument> arguments;
   arguments.reserve(PyTuple_GET_SIZE(values));
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(values); ++i) {
@@ -75,7 +74,10 @@ PyObject* TryRun(PyObject*, PyObject* args) {
     return nullptr;
   }
   try {
-    if (PyObject* results = Run(name, grad_enabled, arguments)) return results;
+    const auto& infos = paddle::OpMetaInfoMap::Instance().GetMap().at(name);
+    const auto& kernel = DirectKernels().at(paddle::OpMetaInfoHelper::GetKernelFn(infos[0]));
+    if (PyObject* results = Run(kernel, grad_enabled && infos.size() > 1, arguments))
+      return results;
   } catch (...) {
     // Operators change no input, so Paddle's entry can run this one again and raise as it should.
   }
@@ -83,7 +85,27 @@ PyObject* TryRun(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
-PyMethodDef methods[] = {{"try_run", TryRun, METH_VARARGS, nullptr}, {}};
+// run_procedure(name, arguments) -> the results. Tensors must be contiguous.
+PyObject* RunProcedure(PyObject*, PyObject* args) {
+  const char* name;
+  PyObject* arguments;
+  if (!PyArg_ParseTuple(args, "sO!", &name, &PyTuple_Type, &arguments)) return nullptr;
+  try {
+    if (PyObject* results = Run(Procedures().at(name), false, arguments)) return results;
+    if (!PyErr_Occurred()) PyErr_SetString(PyExc_TypeError, "expected plain, contiguous tensors");
+  } catch (const std::exception& error) {
+    const auto says = [&](const char* kind) { return std::strstr(error.what(), kind); };
+    PyErr_SetString(says("InvalidArgument")     ? PyExc_ValueError
+                    : says("ResourceExhausted") ? PyExc_MemoryError
+                                                : PyExc_RuntimeError,
+                    error.what());
+  }
+  return nullptr;
+}
+
+PyMethodDef methods[] = {{"try_run", TryRun, METH_VARARGS, nullptr},
+                         {"run_procedure", RunProcedure, METH_VARARGS, nullptr},
+                         {}};
 PyModuleDef module = {PyModuleDef_HEAD_INIT, "pmd_direct", nullptr, -1, methods};
 
 }  // namespace

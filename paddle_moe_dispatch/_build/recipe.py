@@ -22,7 +22,8 @@ _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden"]
 # Without contraction, a sum has the same bits on every CPU.
 _KERNEL_FLAGS = ["-O3", "-ffp-contract=off", "-Wall"]
 _ADAPTER_FLAGS = ["-O1", "-w", "-DNDEBUG", "-DPADDLE_WITH_CUSTOM_KERNEL"]
-_NVCC_FLAGS = ["-O3", "--extended-lambda"]
+_CUDA_ONLY = {"paddle_stream.cc", "peer_channels.cc", "peer_rounds.cc"}
+_NVCC_FLAGS =  ["-O3", "--extended-lambda"]
 
 
 def _user_flags(variable: str) -> list[str]:
@@ -69,7 +70,7 @@ class Recipe:
         sources += [
             path
             for path in sorted(SOURCES.rglob("*.cc"), reverse=True)
-            if self.toolkit or path.name != "paddle_stream.cc"
+            if self.toolkit or path.name not in _CUDA_ONLY
         ]
         objects = [folder / f"{path.parent.name}_{path.stem}.o" for path in sources]
         commands = [

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from .. import _arguments as check
 from .._paddle import dtype_name, paddle, tensor_beside, untraced
 from ..distributed.all_to_all import moe_a2a_dispatch
-from ..distributed.exchange import Request, exchange, require_eager
+from ..distributed.exchange import Request, exchange
 from ..distributed.groups import Group, resolve
 from ..distributed.placement import even_placement
 
@@ -93,8 +93,9 @@ def _exchange(
     outward: bool,
 ) -> paddle.Tensor:
     """Both ways are a dispatch: out to the experts, and back with each rank as one expert."""
-    require_eager()
     ranks = resolve(group)
+    if ranks is None and not paddle.in_dynamic_mode():  # one rank's rows are already in order
+        return check.tensor(x, "x")[: check.tensor(local_count, "local_count").sum()]
     rank, num_ranks = (ranks.rank, ranks.nranks) if ranks else (0, 1)
     names = ("local_count", "global_count") if outward else ("global_count", "local_count")
     counts = {}

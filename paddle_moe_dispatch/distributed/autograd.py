@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import zip_longest
 from typing import Any
 
 from .._paddle import empty, paddle, zeros
@@ -38,16 +41,53 @@ class _Step(paddle.autograd.PyLayer):
     ) -> tuple[paddle.Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.run, ctx.alive, outputs = backward, alive, tuple(results())
-        ctx.likes = [(one.shape, one.dtype, one.place) for one in outputs[:-1]]
-        ctx.wanted = [not one.stop_gradient for one in inputs[:-1]]
+        ctx.wanted = [not one.stop_gradient for one in inputs]
+        # Non-reentrant `recompute` replays the forward pass, with its collectives, when a saved
+        # tensor is first asked for. An idle rank might otherwise ask for none.
+        ctx.save_for_backward(_token(outputs[0].place))
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: paddle.Tensor | None) -> tuple[paddle.Tensor | None, ...]:
-        # Other ranks wait for this one's part, even where no gradient came.
-        given = [zeros(*like) if grad is None else grad for grad, like in zip(grads, ctx.likes)]
-        found = zip(ctx.run(given), ctx.wanted)
-        return (*(grad if wanted else None for grad, wanted in found), None)
+        ctx.saved_tensor()
+        found = zip_longest(ctx.run(grads[:-1]), ctx.wanted)
+        return tuple(grad if wanted else None for grad, wanted in found)
+
+
+def _token(place: Any) -> paddle.Tensor:
+    return empty([1], paddle.float32, place)
+
+
+# Inside `one_backward_pass`, a list that holds the latest step's tie.
+_chain: ContextVar[list[Tie] | None] = ContextVar("chain", default=None)
+
+
+@contextmanager
+def one_backward_pass() -> Iterator[None]:
+    """Have the exchanges made inside run their backward passes in reverse order on every rank.
+
+    Paddle orders independent parts of a backward pass by their depth, which differs between ranks
+    whose experts build different graphs. Use this where one `backward()` goes through exchanges
+    that do not depend on each other, such as two micro-batches under one loss.
+
+    Returns:
+        A context manager. One `backward()` must cover all the exchanges made inside it.
+
+    Examples:
+        >>> import paddle, paddle_moe_dispatch as pmd
+        >>> x = paddle.to_tensor([[1.0]], stop_gradient=False)
+        >>> with pmd.one_backward_pass():
+        ...     ys = [pmd.moe_a2a_dispatch(x, paddle.to_tensor([e]), 2)[0] for e in range(2)]
+        >>> (ys[0] + ys[1]).backward()
+        >>> x.grad.tolist()
+        [[2.0]]
+    """
+    outer = _chain.get()
+    previous = _chain.set([] if outer is None else outer)
+    try:
+        yield
+    finally:
+        _chain.reset(previous)
 
 
 def record(
@@ -55,21 +95,28 @@ def record(
     results: Sequence[paddle.Tensor],
     backward: Backward,
     after: Tie | None = None,
+    fill: bool = True,
 ) -> tuple[Sequence[paddle.Tensor], Tie]:
     """Make `results`, already computed, depend on `inputs` through `backward`.
 
-    They need a gradient even if no input does, since other ranks wait for this one's part.
-
-
+    They need a gradient even if no input does, since other ranks wait for this one's part. For
+    the same reason `backward` runs where no gradient came: on zeros, or without `fill` on None.
     """
-    if after and not after.is_spent():
-        anchor = after.tensor
-    else:
-        anchor = empty([1], paddle.float32, results[0].place)
-        anchor.stop_gradient = False
+    chain, place = _chain.get(), results[0].place
+    ties = dict.fromkeys([after, *(chain or [])])
+    anchors = [tie.tensor for tie in ties if tie and not tie.is_spent()]
+    if not anchors:
+        anchors = [_token(place)]
+        anchors[0].stop_gradient = False
+    likes = [(one.shape, one.dtype, one.place) for one in results]
+
+    def filled(grads: Sequence[paddle.Tensor]) -> Sequence[paddle.Tensor]:
+        return backward([zeros(*like) if one is None else one for one, like in zip(grads, likes)])
+
     alive = _Alive()
-    knot = empty([1], paddle.float32, results[0].place)
-    *recorded, knot = _Step.apply(lambda: [*results, knot], backward, alive, *inputs, anchor)
+    *recorded, knot = _Step.apply(
+        lambda: [*results, _token(place)], filled if fill else backward, alive, *inputs, *anchors
+    )
     is_alive = weakref.ref(alive)
 
     def refuse_second_pass(_: paddle.Tensor) -> None:
@@ -82,4 +129,7 @@ def record(
 
     for result in recorded:
         result.register_hook(refuse_second_pass)
-    return recorded, Tie(knot, alive)
+    tie = Tie(knot, alive)
+    if chain is not None:
+        chain[:] = [tie]
+    return recorded, tie

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from .._arguments import Rows, can_have_gradient
 from .._ops import call
-from .._paddle import paddle
+from .._paddle import eager_only, paddle
 from ..permutation import gather
 from .autograd import Tie, record
 from .exchange import Path, Request, exchange, require_eager
 from .groups import Group
-from .handle import Counts, Dispatched, Handle
+from .handle import Counts, Dispatched, Handle, live_weights
 
 Move = Callable[[paddle.Tensor], paddle.Tensor]
 
@@ -21,6 +21,7 @@ class CollectiveTransport:
     def __init__(self, group: Group) -> None:
         self._group = group
 
+    @eager_only
     def dispatch(self, make_request: Callable[[], Request]) -> Dispatched:
         arrival = exchange(self._group, make_request)
         counts = Counts(
@@ -37,18 +38,23 @@ class CollectiveTransport:
         )
         return Dispatched(arrival.y, arrival.scale, handle)
 
+    def close(self) -> None:
+        """It holds nothing."""
+
+    @eager_only
     def dispatch_again(
         self, x: paddle.Tensor, scale: paddle.Tensor | None, handle: Handle
     ) -> Dispatched:
         require_eager()
         path: Path = handle.path
         rows, scales = call("pmd_permute", x, scale, path.send_map, path.send_indices())
-        rows, tie = _cross(rows, path.out, path.back, handle.tie)
+        rows, tie = _cross(rows, path.out, path.back, None)
         scales = None if scale is None else path.out(scales)
         y, y_scale = call("pmd_permute", rows, scales, path.row_map, path.expert_indices)
-        handle = replace(handle, weights=handle.live_weights(), tie=tie or handle.tie)
+        handle = replace(handle, weights=live_weights(handle), tie=tie)
         return Dispatched(y, None if scale is None else y_scale, handle)
 
+    @eager_only
     def combine(self, y: Rows, handle: Handle, weights: paddle.Tensor | None) -> paddle.Tensor:
         require_eager()
         path: Path = handle.path

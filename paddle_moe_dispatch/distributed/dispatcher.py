@@ -7,12 +7,13 @@ from typing import Any
 
 from .. import _arguments as check
 from .._arguments import Rows
-from .._paddle import paddle, untraced
+from .._paddle import paddle, reshape, untraced
 from .collective_transport import CollectiveTransport
 from .exchange import Request
 from .groups import Group, resolve
-from .handle import Dispatched, Handle, Transport
+from .handle import Dispatched, Handle, Transport, live_weights
 from .local_transport import LocalTransport
+from .peer_transport import PeerTransport
 from .placement import Placement
 
 
@@ -27,7 +28,11 @@ class Dispatcher:
         group: the ranks. None is the default group, or a single rank if none was started.
         padding_alignment: each expert's rows are rounded up to a multiple of this.
         placement: the rank of each expert. By default rank r owns `[r * E / W, (r + 1) * E / W)`.
-        transport: `"collective"`.
+        transport: `"collective"`, or `"peer"` for the GPUs of one host. That writes into the other
+            GPUs' memory and has the host read nothing, so N is fixed, rows past
+            `expert_offsets[-1]` are unspecified, and `sent.check()` reports errors. All ranks must
+            then make the Dispatcher together.
+        **options: for `"peer"`, the fields of `PeerOptions`. It needs `max_tokens`.
 
     Attributes:
         num_experts: E.
@@ -54,18 +59,30 @@ class Dispatcher:
         padding_alignment: int = 1,
         placement: Sequence[int] | None = None,
         transport: str = "collective",
+        **options: Any,
     ) -> None:
-        if transport != "collective":
-            raise ValueError(f"transport is {transport!r}; expected 'collective'")
+        if transport not in ("collective", "peer"):
+            raise ValueError(f"transport is {transport!r}; expected 'collective' or 'peer'")
+        if options and transport != "peer":
+            raise TypeError(f"transport 'collective' takes no options; got {', '.join(options)}")
         ranks = resolve(group)
         self.rank: int = ranks.rank if ranks else 0
         self.num_ranks: int = ranks.nranks if ranks else 1
-        self._alignment = check.integer(padding_alignment, "padding_alignment", 1)
-        self._placement = Placement(num_experts, self.num_ranks, placement)
+
+        def configure() -> Placement:
+            self._alignment = check.integer(padding_alignment, "padding_alignment", 1)
+            self._placement = Placement(num_experts, self.num_ranks, placement)
+            return self._placement
+
+        self._transport: Transport
+        if transport == "peer":
+            self._transport = PeerTransport(ranks, configure, options)
+        else:
+            configure()
+            self._transport = CollectiveTransport(ranks) if ranks else LocalTransport()
         self.num_experts = self._placement.num_experts
         self.placement: list[int] = self._placement.owners.tolist()
         self.local_experts: list[int] = self._placement.experts_of(self.rank).tolist()
-        self._transport: Transport = CollectiveTransport(ranks) if ranks else LocalTransport()
 
     @untraced
     def dispatch(
@@ -100,7 +117,7 @@ class Dispatcher:
                 raise ValueError(
                     f"x has leading shape {shape}; expected the handle's {handle.leading_shape}"
                 )
-            return self._transport.dispatch_again(rows, scale, self._own(handle))
+            return self._current().dispatch_again(rows, scale, self._own(handle))
 
         shapes = []
 
@@ -118,7 +135,7 @@ class Dispatcher:
                 _flatten(check.optional_tensor(priority, "priority"), "priority", shape),
             )
 
-        sent = self._transport.dispatch(make_request)
+        sent = self._current().dispatch(make_request)
         sent.handle.owner, sent.handle.leading_shape = self, shapes[0]
         return sent
 
@@ -136,13 +153,22 @@ class Dispatcher:
 
         Returns:
             `[..., H]`, in the leading shape of the dispatched `x`. Differentiable in `y` and the
-            weights.
+            weights. Across ranks it needs a gradient unless under `no_grad`, as other ranks may.
         """
         handle = self._own(handle)
-        weights = handle.live_weights() if weighted else None
-        out = self._transport.combine(y, handle, weights)
+        weights = live_weights(handle) if weighted else None
+        out = self._current().combine(y, handle, weights)
         shape = handle.leading_shape
-        return out if len(shape) == 1 else out.reshape([*shape, out.shape[1]])
+        return out if len(shape) == 1 else reshape(out, [*shape, out.shape[1]])
+
+    def close(self) -> None:
+        """Free the peer transport's memory. All ranks close together; exit does it too."""
+        self._transport.close()
+
+    def _current(self) -> Transport:
+        return (
+            self._transport if paddle.in_dynamic_mode() or self.num_ranks > 1 else LocalTransport()
+        )
 
     def _own(self, handle: Any) -> Handle:
         if not isinstance(handle, Handle):
@@ -171,4 +197,6 @@ def _flatten(tensor: paddle.Tensor | None, name: str, leading: list[Any]) -> pad
         raise ValueError(
             f"{name} has shape {list(tensor.shape)}; expected it to begin with {leading}, as x does"
         )
+    if paddle.in_dynamic_mode() and 0 in leading:
+        return reshape(tensor, [0, *tensor.shape[len(leading) :]])
     return tensor.flatten(0, len(leading) - 1)

@@ -14,7 +14,7 @@ import numpy as np
 
 from .._arguments import MAX_ROWS
 from .._ops import UNSET, call
-from .._paddle import paddle
+from .._paddle import eager_only, paddle
 from . import collectives
 from .autograd import Tie, record
 from .groups import Group
@@ -86,6 +86,7 @@ def require_eager() -> None:
         )
 
 
+@eager_only
 def exchange(group: Group, make_request: Callable[[], Request]) -> Arrival:
     """Whatever `make_request` raises, or the operators refuse, is raised on every rank."""
     require_eager()
@@ -94,18 +95,14 @@ def exchange(group: Group, make_request: Callable[[], Request]) -> Arrival:
         collectives.require_place(group, request.x, "x")
         x, weights = request.x.detach().contiguous(), request.weights
         homes = request.placement.homes(x.place)
-        header, slot_homes, send_map, send_ranks, num_dropped = call(
-            "pmd_exchange_plan",
-            *(x, request.scale, request.expert_idx, weights, request.priority, homes),
-            *(request.placement.num_experts, group.nranks, request.capacity, _terms(request)),
-        )
+        header, slot_homes, send_map, send_ranks, num_dropped = plan(request, x, host_reads=True)
     except Exception as error:
         words = paddle.to_tensor(refusal(error, group.nranks), place=collectives.place_of(group))
         Headers(collectives.all_gather(group, words).numpy(), group.nranks)
         raise
     gathered = collectives.all_gather(group, header)
     headers = Headers(gathered.numpy(), group.nranks)
-    num_rows = _rows_per_rank(headers, request.placement)[group.rank]
+    num_rows = rows_per_rank(headers, request.placement)[group.rank]
     send_counts = headers.tokens[group.rank].tolist()
     recv_counts = headers.tokens[:, group.rank].tolist()
 
@@ -134,6 +131,15 @@ def exchange(group: Group, make_request: Callable[[], Request]) -> Arrival:
     return arrival
 
 
+def plan(request: Request, x: paddle.Tensor, host_reads: bool) -> list[paddle.Tensor]:
+    """The header, each slot's home, the send buffer's row map, its rows' ranks, and the slots
+    dropped. `x` is the request's, made contiguous."""
+    placement = request.placement
+    inputs = (x, request.scale, request.expert_idx, request.weights, request.priority)
+    attributes = (placement.num_experts, placement.num_ranks, request.capacity, _terms(request))
+    return call("pmd_exchange_plan", *inputs, placement.homes(x.place), *attributes, host_reads)
+
+
 def _terms(request: Request) -> list[int]:
     def width(tensor: paddle.Tensor | None) -> int:
         return min(tensor.shape[1], MAX_ROWS) if tensor is not None and tensor.ndim == 2 else 1
@@ -159,7 +165,7 @@ def _terms(request: Request) -> list[int]:
     return [int(term) for term in terms]
 
 
-def _rows_per_rank(headers: Headers, placement: Placement) -> list[int]:
+def rows_per_rank(headers: Headers, placement: Placement) -> list[int]:
     """Each rank's N. All ranks check all of them, so that all raise if one is too large."""
     alignments = np.array([terms.padding_alignment for terms in headers.terms])[placement.owners]
     padded = -(-headers.slots.sum(axis=0, dtype=np.int64) // alignments) * alignments

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -46,11 +45,12 @@ class Handle:
     owner: object = None
     leading_shape: list[Any] = field(default_factory=list)
 
-    def live_weights(self) -> paddle.Tensor | None:
-        """After the dispatch's backward pass, the weights are constants."""
-        if self.weights is not None and self.tie and self.tie.is_spent():
-            return self.weights.detach()
-        return self.weights
+
+def live_weights(handle: Handle) -> paddle.Tensor | None:
+    """After the dispatch's backward pass, the weights are constants."""
+    if handle.weights is not None and handle.tie and handle.tie.is_spent():
+        return handle.weights.detach()
+    return handle.weights
 
 
 class Dispatched:
@@ -79,24 +79,29 @@ class Dispatched:
         self.expert_indices = handle.expert_indices
         self.num_dropped = handle.num_dropped
         self.handle = handle
+        self._weights: paddle.Tensor | None = None
 
-    @cached_property
+    @property
     def weights(self) -> paddle.Tensor | None:
         """`[N]`, each row's weight and 0 on padding. None if none were given."""
-        weights, handle = self.handle.live_weights(), self.handle
+        weights, handle, rows = live_weights(self.handle), self.handle, self._weights
         if weights is None:
             return None
-        return call("pmd_permute_weights", weights, handle.row_map, handle.expert_indices)[0]
+        # One that was first asked for under no_grad must not be handed to autograd.
+        if rows is None or (rows.stop_gradient and not weights.stop_gradient):
+            rows = call("pmd_permute_weights", weights, handle.row_map, handle.expert_indices)[0]
+        self._weights = rows
+        return rows
 
-    @cached_property
+    @property
     def recv_counts(self) -> paddle.Tensor:
         """int32 `[W, L]`, the rows from each source rank."""
         known = self.handle.recv_counts
         return self.tokens_per_expert.reshape([1, -1]) if known is None else known
 
-    @cached_property
+    @property
     def counts(self) -> Counts:
-        """Every rank's counts, which the host already has."""
+        """Every rank's counts. The host already has them, except with the peer transport."""
         return self.handle.read_counts()
 
     @property
@@ -106,7 +111,8 @@ class Dispatched:
         return list(slots[:, owners == self.handle.rank].sum(axis=0).tolist())
 
     def check(self) -> None:
-        """Raise what the device found. The collective transport has already raised it."""
+        """Wait for a peer exchange, and raise what it found on any rank: a refusal, an invalid id,
+        too many rows, or a lost rank. The collective transport has raised those already."""
         if paddle.in_dynamic_mode():
             self.handle.read_counts()
 
@@ -121,3 +127,5 @@ class Transport(Protocol):
     ) -> Dispatched: ...
 
     def combine(self, y: Rows, handle: Handle, weights: paddle.Tensor | None) -> paddle.Tensor: ...
+
+    def close(self) -> None: ...

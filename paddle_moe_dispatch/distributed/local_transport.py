@@ -35,6 +35,9 @@ class LocalTransport:
         handle = Handle(row_map, counts, offsets, indices, None, num_dropped, weights, read_counts)
         return Dispatched(y, None if scale is None else y_scale, handle)
 
+    def close(self) -> None:
+        """It holds nothing."""
+
     def dispatch_again(
         self, x: paddle.Tensor, scale: paddle.Tensor | None, handle: Handle
     ) -> Dispatched:

@@ -362,7 +362,7 @@ void LaunchDigest(const CudaContext& ctx, const DigestArgs& args) {
   int64_t blocks = CeilDiv(args.num_slots, least_slots);
   // More blocks rank fewer slots each, but each reads a longer table.
   if (counts_first) blocks = Min<int64_t>(blocks, std::sqrt(16.0 * args.num_slots / NumExperts));
-  blocks = Max<int64_t>(Min<int64_t>(blocks, kMaxBlocks), 1);
+  blocks = Max<int64_t>(LoopingBlocks(ctx, Min<int64_t>(blocks, kMaxBlocks)), 1);
   const int64_t block_rounds = Max<int64_t>(CeilDiv(args.num_slots, blocks * kRoundSlots), 1);
   const auto block_slots = static_cast<uint32_t>(block_rounds * kRoundSlots);
   blocks = Max<int64_t>(CeilDiv(args.num_slots, block_slots), 1);

@@ -17,20 +17,17 @@ constexpr int kBatchFor = TopK == 6 ? 3 : Min(TopK, 4);
 template <int TopK>
 constexpr int kUnrollFor = TopK == 1 ? 4 : 2;
 
-template <typename T, int N, int TopK, bool kBias>
-__global__ void __launch_bounds__(kThreads)
-    GatherKernel(GatherArgs args, void* out, WarpTasks tasks) {
+template <typename T, int N, int TopK, bool kBias, bool kPeer>
+__device__ __forceinline__ void GatherTask(const GatherArgs& args, const RowMap& map, void* out,
+                                           WarpTask task) {
   using Sum = SumOf<T>;
   constexpr int kBatch = kBatchFor<TopK>, kUnroll = kUnrollFor<TopK>, kStep = kWarpSize * N;
-  const RowMap& map = args.map;
-  const auto [token, chunk] = tasks.Mine(kWarps);
-  if (token >= map.num_tokens) return;
+  const auto [token, chunk] = task;
   const int lane = threadIdx.x % kWarpSize;
   const int64_t column = int64_t{chunk} * kUnroll * kStep + lane * N;
   const int columns_left = Min<int64_t>(args.hidden - column, kUnroll * kStep);
   const T* const rows = static_cast<const T*>(args.rows.data) + column;
-
-  WaitForPriorKernel();
+  if (!kPeer) WaitForPriorKernel();
 
   // Starting from -0 keeps the sign of a lone -0.
   Sum sums[kUnroll][N];
@@ -51,10 +48,14 @@ __global__ void __launch_bounds__(kThreads)
       for (int j = 0; j < kBatch; ++j) {
         holders[j] = PopLane(lanes);
         batch_rows[j] = __shfl_sync(kAllLanes, my_row, holders[j]);
+        const int64_t stride = args.hidden * sizeof(T);
+        const char* row =
+            reinterpret_cast<const char*>(rows) +
+            (kPeer ? map.peer.OffsetOf(Max(batch_rows[j], 0), stride) : batch_rows[j] * stride);
 #pragma unroll
         for (int u = 0; u < kUnroll; ++u) {
           if (holders[j] < 0 || u * kStep >= columns_left) continue;
-          packs[j][u] = Pack<T, N>::Load(rows + batch_rows[j] * args.hidden, u * kStep);
+          packs[j][u] = Pack<T, N>::Load(row, u * kStep);
         }
       }
 #pragma unroll
@@ -85,8 +86,30 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <typename T, int N, int TopK, bool kBias>
+__global__ void __launch_bounds__(kThreads)
+    GatherKernel(GatherArgs args, void* out, WarpTasks tasks) {
+  const WarpTask task = tasks.Mine(kWarps);
+  if (task.token < args.map.num_tokens)
+    GatherTask<T, N, TopK, kBias, false>(args, args.map, out, task);
+}
+
+template <typename T, int N>
+__global__ void __launch_bounds__(kMaxLoopingThreads)
+    PeerGatherKernel(GatherArgs args, void* out, WarpTasks tasks) {
+  WaitForPriorKernel();
+  const RowMap map = args.map.InUse();
+  tasks.ForEach(map.num_tokens, [&](WarpTask task) {
+    GatherTask<T, N, kMaxTopK, false, true>(args, map, out, task);
+  });
+}
+
+template <typename T, int N, int TopK, bool kBias>
 void LaunchGather(const CudaContext& ctx, const GatherArgs& args, void* out) {
   const auto tasks = WarpTasks::Of(CeilDiv(args.hidden, kUnrollFor<TopK> * kWarpSize * N));
+  if (args.map.peer) {
+    return Launch(ctx, PeerGatherKernel<T, N>, tasks.LoopingGrid(ctx, args.map.num_tokens), args,
+                  out, tasks);
+  }
   Launch(ctx, GatherKernel<T, N, TopK, kBias>,
          {CeilDiv(args.map.num_tokens * tasks.chunks, kWarps), kThreads}, args, out, tasks);
 }
@@ -99,7 +122,8 @@ void Gather(const CudaContext& ctx, const GatherArgs& args, void* out) {
     if (!FitsPacks<T>(args.hidden, args.rows.data, args.bias.data, args.residual.data, out)) {
       return LaunchGather<T, 1, kMaxTopK, true>(ctx, args, out);
     }
-    if (args.bias) return LaunchGather<T, kPackSize<T>, kMaxTopK, true>(ctx, args, out);
+    if (args.bias || args.map.peer)
+      return LaunchGather<T, kPackSize<T>, kMaxTopK, true>(ctx, args, out);
     VisitBucket<1, 2, 4, 6, kWarpSize, kMaxTopK>(args.map.top_k, [&](auto bucket) {
       LaunchGather<T, kPackSize<T>, decltype(bucket)::value, false>(ctx, args, out);
     });

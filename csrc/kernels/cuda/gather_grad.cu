@@ -50,19 +50,17 @@ __device__ __forceinline__ SumOf<T> RowGrad(const GatherGradArgs& args, int64_t 
 }
 
 template <typename T, int N, bool kBias>
-__global__ void __launch_bounds__(kMaxThreads)
-    GatherGradKernel(GatherGradArgs args, int block_slots, PaddingShare padding) {
+__device__ __forceinline__ void GradOfSlots(const GatherGradArgs& args, const RowMap& map,
+                                            int64_t worker, int block_slots, PaddingShare padding) {
   using Sum = SumOf<T>;
   __shared__ Sum warp_dots[kMaxThreads / kWarpSize][kWarpSize];
-  const RowMap& map = args.forward.map;
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-  const int64_t first_slot = int64_t{blockIdx.x} * block_slots, slot = first_slot + lane;
+  const int64_t first_slot = worker * block_slots, slot = first_slot + lane;
   const bool has_slot = lane < block_slots && slot < map.num_tokens * map.top_k;
-  WaitForPriorKernel();
 
   const Sum my_weight = has_slot ? args.forward.weights.Load<Sum>(slot) : 0;
   const int my_row = has_slot ? map.rows[slot] : -1;
-  const int checked_expert = kIsFloat8<T> ? 0 : padding.LoadExpert(map, blockIdx.x, lane);
+  const int checked_expert = kIsFloat8<T> ? 0 : padding.LoadExpert(map, worker, lane);
   Sum my_dot = 0;
   ForEachRow(CheckedRow(map, my_row), [&](int row, int holder) {
     const uint32_t token = static_cast<uint32_t>(first_slot + holder) / map.top_k;
@@ -70,7 +68,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     const Sum dot = WarpTotal(RowGrad<T, N, kBias>(args, token, row, weight));
     if (lane == holder) my_dot = dot;
   });
-  ForEachRow(padding.PaddingRow(checked_expert, blockIdx.x, lane), [&](int row, int) {
+  ForEachRow(padding.PaddingRow(checked_expert, worker, lane), [&](int row, int) {
     for (int64_t column = threadIdx.x * N; column < args.forward.hidden; column += blockDim.x * N) {
       Pack<ResultOf<T>, N>{}.Store(args.rows_grad, row * args.forward.hidden + column);
     }
@@ -84,14 +82,37 @@ __global__ void __launch_bounds__(kMaxThreads)
 }
 
 template <typename T, int N, bool kBias>
+__global__ void __launch_bounds__(kMaxThreads)
+    GatherGradKernel(GatherGradArgs args, int block_slots, PaddingShare padding) {
+  WaitForPriorKernel();
+  GradOfSlots<T, N, kBias>(args, args.forward.map, blockIdx.x, block_slots, padding);
+}
+
+template <typename T, int N>
+__global__ void __launch_bounds__(kMaxThreads)
+    PeerGatherGradKernel(GatherGradArgs args, int block_slots) {
+  WaitForPriorKernel();
+  const RowMap map = args.forward.map.InUse();
+  const auto padding = PaddingShare::Among(CeilDiv(map.num_tokens * map.top_k, block_slots), map);
+  for (int64_t worker = blockIdx.x; worker < padding.workers; worker += gridDim.x) {
+    GradOfSlots<T, N, false>(args, map, worker, block_slots, padding);
+    __syncthreads();
+  }
+}
+
+template <typename T, int N, bool kBias>
 void LaunchGatherGrad(const CudaContext& ctx, const GatherGradArgs& args) {
   const RowMap& map = args.forward.map;
   const int64_t num_slots = map.num_tokens * map.top_k;
   const int64_t slots_per_row = Max<int64_t>(num_slots / Max<int64_t>(map.num_rows, 1), 1);
-  const int block_slots = Min<int64_t>(2 * slots_per_row, kWarpSize);
+  const int block_slots = Min<int64_t>(map.peer ? map.top_k : 2 * slots_per_row, kWarpSize);
   const auto padding = PaddingShare::Among(CeilDiv(num_slots, block_slots), map);
   const int threads =
       Min<int64_t>(RoundUp(CeilDiv(args.forward.hidden, kUnroll * N), kWarpSize), kMaxThreads);
+  if (map.peer) {
+    return Launch(ctx, PeerGatherGradKernel<T, N>, {LoopingBlocks(ctx, padding.workers), threads},
+                  args, block_slots);
+  }
   Launch(ctx, GatherGradKernel<T, N, kBias>, {padding.workers, threads}, args, block_slots,
          padding);
 }

@@ -28,7 +28,13 @@ struct Grid {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
+  bool may_overlap = true;
 };
+
+// The blocks for a kernel that loops over work which would fill at most `blocks`.
+inline int64_t LoopingBlocks(const CudaContext& ctx, int64_t blocks) {
+  return Min<int64_t>(blocks, ctx.max_blocks > 0 ? ctx.max_blocks : 64 * TraitsOf(ctx).num_sms);
+}
 
 // On Hopper a kernel may start while the one before it still runs. So every kernel launched here
 // calls WaitForPriorKernel() before it reads or writes global memory.
@@ -50,7 +56,7 @@ void Launch(const CudaContext& ctx, void (*kernel)(Params...), Grid grid, const 
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = StreamOf(ctx);
   config.attrs = &overlap;
-  config.numAttrs = TraitsOf(ctx).hopper;
+  config.numAttrs = grid.may_overlap && TraitsOf(ctx).hopper;
   CheckCuda(cudaLaunchKernelEx(&config, kernel, args...), "launching a kernel");
 }
 

@@ -1,4 +1,4 @@
-// Named wrappers for the PTX that sm_90 added. They compile to nothing for older GPUs.
+// Named wrappers for PTX. Those that need sm_90 compile to nothing for older GPUs.
 #pragma once
 
 #include <cstdint>
@@ -25,6 +25,12 @@ __device__ __forceinline__ void BulkPrefetchToL2(const void* address, uint32_t b
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 12
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #endif
+}
+
+__device__ __forceinline__ uint64_t NanosecondClock() {
+  uint64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
 }
 
 }  // namespace pmd

@@ -46,7 +46,7 @@ struct Layout {
 };
 
 // Copies the words first, first + 32, ... of one plane.
-template <typename Word, int kUnroll, int TopK, typename Between>
+template <typename Word, int kUnroll, int TopK, bool kPeer, typename Between>
 __device__ __forceinline__ void CopyChunk(const RowMap& map, const Plane& plane, int64_t token,
                                           int64_t first, PaddingShare padding, Between between) {
   const int lane = threadIdx.x % kWarpSize;
@@ -63,10 +63,11 @@ __device__ __forceinline__ void CopyChunk(const RowMap& map, const Plane& plane,
 
   char* const to = plane.to + first * sizeof(Word);
   const auto store = [&](int row, int) {
+    const int64_t at = kPeer ? map.peer.OffsetOf(row, plane.to_stride) : row * plane.to_stride;
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
       // Streaming stores leave L2 to the prefetched tokens.
-      Word* word = reinterpret_cast<Word*>(to + row * plane.to_stride) + u * kWarpSize;
+      Word* word = reinterpret_cast<Word*>(to + at) + u * kWarpSize;
       if (u * kWarpSize < words_left) __stcs(word, words[u]);
     }
   };
@@ -80,44 +81,62 @@ __device__ __forceinline__ void CopyChunk(const RowMap& map, const Plane& plane,
   ForEachRow(padding.PaddingRow(checked_expert, token, lane), store);
 }
 
-template <typename Word, int TopK>
+template <typename Word, int TopK, bool kPeer>
 __device__ __forceinline__ void CopySide(const RowMap& map, const Plane& plane, int64_t token,
                                          PaddingShare padding) {
   constexpr int kUnroll = 2;
   for (int64_t at = 0; at * sizeof(Word) < plane.bytes; at += kUnroll * kWarpSize) {
-    CopyChunk<Word, kUnroll, TopK>(map, plane, token, at + threadIdx.x % kWarpSize, padding, [] {});
+    CopyChunk<Word, kUnroll, TopK, kPeer>(map, plane, token, at + threadIdx.x % kWarpSize, padding,
+                                          [] {});
   }
 }
 
 // Narrow words, a single store, and a long walk over the slots want more bytes per warp.
 template <typename Word, int TopK>
-constexpr int kUnrollFor = sizeof(Word)<16 || TopK> kWarpSize ? 4
-                           : TopK == 1                        ? 2
-                                                              : 1;
+constexpr int kUnrollFor = (sizeof(Word) != 16 || TopK == kMaxTopK) ? 4 : (TopK == 1 ? 2 : 1);
 
-template <typename Word, int TopK, bool kHasSides>
-__global__ void __launch_bounds__(kThreads) ScatterKernel(ScatterArgs args, Layout layout) {
+template <typename Word, int TopK, bool kHasSides, bool kPeer>
+__device__ __forceinline__ void ScatterTask(const ScatterArgs& args, const RowMap& map,
+                                            const Layout& layout, PaddingShare padding,
+                                            WarpTask task) {
   constexpr int kUnroll = kUnrollFor<Word, TopK>;
-  const auto [token, chunk] = layout.tasks.Mine(kWarps);
-  if (token >= layout.padding.workers) return;
-  layout.prefetch.FirstWave(args.rows.from);
-  WaitForPriorKernel();
-
-  if (kHasSides && chunk == layout.row_chunks) {
-    layout.prefetch.NextWave(args.rows.from);
+  const auto prefetch = [&] {
+    if (!kPeer) layout.prefetch.NextWave(args.rows.from);
+  };
+  if (kHasSides && task.chunk == layout.row_chunks) {
+    prefetch();
 #pragma unroll
     for (const Plane& side : args.sides) {
       if (layout.side_words) {
-        CopySide<unsigned, TopK>(args.map, side, token, layout.padding);
+        CopySide<unsigned, TopK, kPeer>(map, side, task.token, padding);
       } else {
-        CopySide<unsigned char, TopK>(args.map, side, token, layout.padding);
+        CopySide<unsigned char, TopK, kPeer>(map, side, task.token, padding);
       }
     }
     return;
   }
-  const int64_t first = int64_t{chunk} * kUnroll * kWarpSize + threadIdx.x % kWarpSize;
-  CopyChunk<Word, kUnroll, TopK>(args.map, args.rows, token, first, layout.padding,
-                                 [&] { layout.prefetch.NextWave(args.rows.from); });
+  const int64_t first = int64_t{task.chunk} * kUnroll * kWarpSize + threadIdx.x % kWarpSize;
+  CopyChunk<Word, kUnroll, TopK, kPeer>(map, args.rows, task.token, first, padding, prefetch);
+}
+
+template <typename Word, int TopK, bool kHasSides>
+__global__ void __launch_bounds__(kThreads) ScatterKernel(ScatterArgs args, Layout layout) {
+  const WarpTask task = layout.tasks.Mine(kWarps);
+  if (task.token >= layout.padding.workers) return;
+  layout.prefetch.FirstWave(args.rows.from);
+  WaitForPriorKernel();
+  ScatterTask<Word, TopK, kHasSides, false>(args, args.map, layout, layout.padding, task);
+}
+
+template <typename Word>
+__global__ void __launch_bounds__(kMaxLoopingThreads)
+    PeerScatterKernel(ScatterArgs args, Layout layout) {
+  WaitForPriorKernel();
+  const RowMap map = args.map.InUse();
+  const auto padding = PaddingShare::Among(map.num_tokens, map);
+  layout.tasks.ForEach(padding.workers, [&](WarpTask task) {
+    ScatterTask<Word, kMaxTopK, true, true>(args, map, layout, padding, task);
+  });
 }
 
 template <typename Word, int TopK>
@@ -134,6 +153,10 @@ void LaunchScatter(const CudaContext& ctx, const ScatterArgs& args) {
   layout.row_chunks = CeilDiv(args.rows.bytes, sizeof(Word) * kUnroll * kWarpSize);
   layout.tasks = WarpTasks::Of(layout.row_chunks + has_sides);
   layout.padding = PaddingShare::Among(args.map.num_tokens, args.map);
+  if (args.map.peer) {
+    const Grid grid = layout.tasks.LoopingGrid(ctx, layout.padding.workers);
+    return Launch(ctx, PeerScatterKernel<Word>, grid, args, layout);
+  }
 
   const GpuTraits gpu = TraitsOf(ctx);
   if (gpu.hopper && kUnroll <= 2 && args.map.num_tokens > 0) {
@@ -152,7 +175,7 @@ void LaunchScatter(const CudaContext& ctx, const ScatterArgs& args) {
 void Scatter(const CudaContext& ctx, const ScatterArgs& args) {
   if (args.map.num_rows == 0) return;
   const Plane& rows = args.rows;
-  VisitBucket<1, kWarpSize, kMaxTopK>(args.map.top_k, [&](auto bucket) {
+  VisitBucket<1, kWarpSize, kMaxTopK>(args.map.peer ? kMaxTopK : args.map.top_k, [&](auto bucket) {
     constexpr int TopK = decltype(bucket)::value;
     switch (CommonAlignment(rows.from, rows.to, rows.bytes, rows.from_stride, rows.to_stride)) {
       case 16:

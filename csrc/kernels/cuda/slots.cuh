@@ -40,7 +40,7 @@ struct PaddingShare {
   int64_t workers;
   int rows;
 
-  static PaddingShare Among(int64_t workers, const RowMap& map) {
+  PMD_HOST_DEVICE static PaddingShare Among(int64_t workers, const RowMap& map) {
     if (!map.expert_indices || map.num_rows == 0) return {workers, 0};
     workers = Max(workers, CeilDiv(map.num_rows, kWarpSize));
     return {workers, static_cast<int>(CeilDiv(map.num_rows, workers))};
@@ -57,6 +57,8 @@ struct PaddingShare {
   }
 };
 
+constexpr int kMaxLoopingThreads = 512;
+
 struct WarpTask {
   int64_t token;
   uint32_t chunk;
@@ -72,7 +74,26 @@ struct WarpTasks {
   }
 
   __device__ WarpTask Mine(int warps_per_block) const {
-    const uint64_t task = uint64_t{blockIdx.x} * warps_per_block + threadIdx.x / kWarpSize;
+    return At(uint64_t{blockIdx.x} * warps_per_block + threadIdx.x / kWarpSize);
+  }
+
+  // For a grid that is smaller than the work.
+  template <typename Body>
+  __device__ void ForEach(int64_t num_tokens, Body body) const {
+    const uint64_t warps = blockDim.x / kWarpSize;
+    for (uint64_t task = blockIdx.x * warps + threadIdx.x / kWarpSize; task < num_tokens * chunks;
+         task += gridDim.x * warps) {
+      body(At(task));
+    }
+  }
+
+  // A cap on the blocks leaves few of them, so those are large.
+  Grid LoopingGrid(const CudaContext& ctx, int64_t num_tokens) const {
+    const int threads = ctx.max_blocks > 0 ? kMaxLoopingThreads : 128;
+    return {LoopingBlocks(ctx, CeilDiv(num_tokens * chunks, threads / kWarpSize)), threads};
+  }
+
+  __device__ WarpTask At(uint64_t task) const {
     const int64_t token = __umul64hi(2 * task, reciprocal);
     return {token, static_cast<uint32_t>(task - token * chunks)};
   }

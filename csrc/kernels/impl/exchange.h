@@ -47,7 +47,9 @@ void UnpackSlots(const Ctx& ctx, const UnpackArgs& args) {
   const int64_t num_counts = int64_t{args.placement.num_ranks} * num_experts;
   const int64_t my_first_home = int64_t{args.rank} * kMaxExperts;
   ForEach(ctx, Max(num_slots, num_counts), [=] PMD_LAMBDA(int64_t i) {
-    if (i < num_slots) {
+    if (i < num_slots && args.num_received && i / args.top_k >= *args.num_received) {
+      args.local_ids[i] = -1;
+    } else if (i < num_slots) {
       const int64_t at = i / args.top_k * args.wire_stride, k = i % args.top_k;
       const int64_t local = reinterpret_cast<const int*>(args.wire_homes + at)[k] - my_first_home;
       args.local_ids[i] = InRange(local, args.num_local_experts) ? local : -1;
@@ -59,7 +61,8 @@ void UnpackSlots(const Ctx& ctx, const UnpackArgs& args) {
       if (!InRange(local, args.num_local_experts)) return;
       const int32_t* counts =
           args.headers + source * args.header_words + offsetof(Header, slots_per_expert) / 4;
-      args.recv_counts[source * args.num_local_experts + local] = counts[expert];
+      args.recv_counts[source * args.num_local_experts + local] =
+          args.is_void && *args.is_void ? 0 : counts[expert];
     }
   });
 }
