@@ -12,6 +12,13 @@ from .distributed.groups import new_group
 from .distributed.handle import Dispatched
 from .distributed.peer_channel import PeerOptions
 from .expert_choice import expert_choice_route
+from .nn.checkpoint import gather_state_dict, load_checkpoint, save_checkpoint
+from .nn.experts import SwiGLU
+from .nn.layer import MoELayer, moe_layers
+from .nn.load import ExpertLoad, balanced_placement
+from .nn.optimizer import distributed_optimizer
+from .nn.parallel import expert_groups
+from .nn.router import ExpertChoiceRouter, TopKRouter
 from .permutation import permute, permute_weights, unpermute
 from .route import Route, dispatch_layout, routemap_digest
 
@@ -22,16 +29,25 @@ __all__ = [
     "Dispatcher",
     "PeerOptions",
     "Route",
+    "SwiGLU",
+    "TopKRouter",
+    "balanced_placement",
     "compat",
     "dispatch_layout",
+    "distributed_optimizer",
     "expert_choice_route",
+    "expert_groups",
+    "gather_state_dict",
     "library_path",
+    "load_checkpoint",
     "moe_a2a_dispatch",
+    "moe_layers",
     "new_group",
     "one_backward_pass",
     "permute",
     "permute_weights",
     "routemap_digest",
+    "save_checkpoint",
     "unpermute",
 ]
 

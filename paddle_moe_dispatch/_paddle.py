@@ -185,3 +185,87 @@ def nccl_batch(group: Any) -> AbstractContextManager[None]:
         else module._with_batch_p2p_guard("NCCL")
     )
     return batch
+
+
+def fleet_layout() -> list[str]:
+    """The kinds of parallelism, other than data parallelism, that fleet was started with."""
+    state = importlib.import_module("paddle.distributed.fleet").fleet
+    topology = getattr(state, "_hcg", None)
+    if topology is None:
+        return []
+    is_v2 = state._user_defined_strategy.hybrid_configs["sharding_configs"].split_param
+    sizes = {
+        f"sharding V{2 if is_v2 else 1}": topology.get_sharding_parallel_world_size(),
+        "tensor parallelism": topology.get_model_parallel_world_size(),
+        "pipeline parallelism": topology.get_pipe_parallel_world_size(),
+        "segment parallelism": topology.get_sep_parallel_world_size(),
+    }
+    return [name for name, size in sizes.items() if size > 1]
+
+
+def all_reduce_gradients(parameters: Sequence[paddle.Tensor], group: Any, divisor: int) -> None:
+    """Sum gradients over a group in fused buckets, and divide them."""
+    module = importlib.import_module("paddle.distributed.fleet.utils.hybrid_parallel_util")
+    module.fused_allreduce_gradients_with_group(parameters, group, scale=1 / divisor)
+
+
+def optimizer_tensors(
+    optimizer: Any, parameters: Sequence[paddle.Tensor]
+) -> list[dict[str, paddle.Tensor]]:
+    """Each parameter's live state by kind, made now if no step has made it yet.
+
+    `state_dict` keys it by generated names, which depend on how many layers a process has made.
+    """
+    if getattr(optimizer, "helper", None) is None:
+        optimizer.helper = LayerHelper(type(optimizer).__name__)
+    with paddle.no_grad():
+        optimizer._create_accumulators(framework.default_main_program().global_block(), parameters)
+    prefix = f"{optimizer._name}_" if optimizer._name else ""
+    found = []
+    for parameter in parameters:
+        master = getattr(optimizer, "_master_weights", {}).get(parameter.name)
+        name = parameter.name if master is None else master.name
+        state = {} if master is None else {"master_weight": master}
+        for kind, tensors in optimizer._accumulators.items():
+            if name in tensors:
+                state[kind.removeprefix(prefix)] = tensors[name]
+        found.append(state)
+    return found
+
+
+def keep_random_state() -> Callable[[], None]:
+    """A function that puts the CPU's and the current device's generators back as they are now."""
+    on_cpu, on_device = core.default_cpu_generator().get_state(), paddle.get_rng_state()
+
+    def restore() -> None:
+        paddle.set_rng_state(on_device)
+        core.default_cpu_generator().set_state(on_cpu)
+
+    return restore
+
+
+def overwrite(tensor: paddle.Tensor, values: Any) -> None:
+    """`set_value`, which would move to the GPU the state that Adam keeps on the CPU."""
+    tensor.get_tensor().set(
+        values, paddle.CPUPlace() if tensor.place.is_cpu_place() else current_place()
+    )
+
+
+@functools.cache
+def let_data_parallel_skip_parameters() -> None:
+    """`DataParallel` in 2.6 raises on a `no_sync` parameter, unless it seems frozen at the time."""
+    if not _IS_PADDLE_2:
+        return
+    original = paddle.DataParallel.init_reducer
+
+    def init_reducer(self: Any) -> None:
+        skipped = [p for p in self.parameters() if p.trainable and getattr(p, "no_sync", False)]
+        for parameter in skipped:
+            parameter.trainable = False
+        try:
+            original(self)
+        finally:
+            for parameter in skipped:
+                parameter.trainable = True
+
+    paddle.DataParallel.init_reducer = init_reducer

@@ -1,0 +1,116 @@
+"""A rank's experts: how they are made, and how they run on dispatched rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from .. import _arguments as check
+from .._paddle import keep_random_state, paddle, untraced, zeros
+from ..distributed.handle import Dispatched
+from .gradients import attach_zeros
+
+
+class SwiGLU(paddle.nn.Layer):
+    """The default expert: `down_proj(silu(gate_proj(x)) * up_proj(x))`, with no biases.
+
+    Args:
+        hidden_size: the width of the input and the output.
+        intermediate_size: the width between them.
+
+    Returns:
+        When called on `[..., H]`: `[..., H]`.
+
+    Examples:
+        >>> import paddle, paddle_moe_dispatch as pmd
+        >>> pmd.SwiGLU(2, 8)(paddle.zeros([1, 2])).abs().tolist()
+        [[0.0, 0.0]]
+    """
+
+    def __init__(self, hidden_size: int, intermediate_size: int) -> None:
+        super().__init__()
+        outer = check.integer(hidden_size, "hidden_size", 1)
+        inner = check.integer(intermediate_size, "intermediate_size", 1)
+        self.gate_proj = paddle.nn.Linear(outer, inner, bias_attr=False)
+        self.up_proj = paddle.nn.Linear(outer, inner, bias_attr=False)
+        self.down_proj = paddle.nn.Linear(inner, outer, bias_attr=False)
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        return self.down_proj(paddle.nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+def make_experts(
+    make_expert: Callable[[int], paddle.nn.Layer], expert_ids: Sequence[int]
+) -> paddle.nn.LayerDict:
+    """Experts under their global ids, so that a parameter's path is the same on any rank.
+
+    Each is drawn from a seed of its own, and Paddle's generator advances by one draw, so neither
+    an expert nor the layers made after it depend on which experts this rank holds.
+    """
+    first_seed = paddle.randint(1, 2**30, [1], "int64").item()
+    restore_random_state = keep_random_state()
+    experts = paddle.nn.LayerDict()
+    try:
+        for expert_id in expert_ids:
+            paddle.seed(first_seed + expert_id)
+            expert = make_expert(expert_id)
+            if not isinstance(expert, paddle.nn.Layer):
+                raise TypeError(
+                    f"experts({expert_id}) is of type {type(expert).__name__};"
+                    " expected a paddle.nn.Layer"
+                )
+            experts[str(expert_id)] = expert
+    finally:
+        restore_random_state()
+    return experts
+
+
+def run_experts(
+    experts: Sequence[paddle.nn.Layer], sent: Dispatched, alignment: int
+) -> paddle.Tensor:
+    """Each expert's output on its rows, in the shape and dtype of `sent.tokens`.
+
+    A rank with no rows cannot learn what dtype its peers' experts give under AMP, so all ranks
+    return the tokens' own.
+    """
+    tokens: paddle.Tensor = sent.tokens
+    sizes = [-(-count // alignment) * alignment for count in sent.tokens_per_expert_list]
+    busy = [(expert, size) for expert, size in zip(experts, sizes) if size]
+    idle = [one for expert, size in zip(experts, sizes) if not size for one in expert.parameters()]
+    num_rows, width = tokens.shape
+    if not busy:
+        filler = zeros([max(num_rows, 1), width], tokens.dtype, tokens.place)
+        return attach_zeros(filler, idle)[:num_rows]
+    spare = num_rows - sum(sizes)  # a transport may fix the number of rows
+    chunks = paddle.split(tokens, [size for _, size in busy] + [spare] * (spare > 0))
+    outputs = [_run(expert, chunk) for (expert, _), chunk in zip(busy, chunks)]
+    shortest = min(range(len(busy)), key=lambda i: busy[i][1])
+    outputs[shortest] = attach_zeros(outputs[shortest], idle)
+    if spare:
+        outputs.append(paddle.zeros([spare, width], tokens.dtype))
+    return paddle.concat(outputs)
+
+
+def _run(expert: paddle.nn.Layer, rows: paddle.Tensor) -> paddle.Tensor:
+    output = expert(rows)
+    if list(output.shape) != list(rows.shape):
+        raise ValueError(
+            f"an expert gave shape {list(output.shape)}; expected its input's, {list(rows.shape)}"
+        )
+    return output if output.dtype == rows.dtype else output.astype(rows.dtype)
+
+
+@untraced
+def trace_experts(experts: Sequence[paddle.nn.Layer], sent: Dispatched) -> paddle.Tensor:
+    """`run_experts` in a static program, where only the device knows the counts.
+
+    Paddle's kernels fail on no rows, so each expert takes one row too many, which is then dropped.
+    """
+    tokens: paddle.Tensor = sent.tokens
+    rows = paddle.concat([tokens, paddle.zeros([1, tokens.shape[1]], tokens.dtype)])
+    offsets = sent.expert_offsets
+    outputs = []
+    for i, expert in enumerate(experts):
+        chunk = paddle.slice(rows, [0], offsets[i : i + 1], offsets[i + 1 : i + 2] + 1)
+        outputs.append(expert(chunk.reshape([-1, tokens.shape[1]])))
+    positions = paddle.arange(paddle.shape(tokens)[0], dtype="int32")
+    return paddle.gather(paddle.concat(outputs), positions + sent.expert_indices.clip(min=0))

@@ -1,0 +1,295 @@
+"""`MoELayer`: a router, experts and a dispatcher."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from .. import _arguments as check
+from .._paddle import paddle, untraced
+from ..distributed.dispatcher import Dispatcher
+from ..distributed.groups import Group, dist, resolve
+from ..distributed.handle import Counts
+from . import parallel
+from .experts import SwiGLU, make_experts, run_experts, trace_experts
+from .gradients import attach, attach_zeros, zeros_after
+from .options import even_share, number
+from .router import ExpertChoiceRouter, TopKRouter
+
+_ROUTER_OPTIONS = (
+    *("score", "renormalize", "selection_bias", "routed_scale"),
+    *("num_groups", "top_groups", "group_score", "aux_loss_per_sequence"),
+)
+
+
+class MoELayer(paddle.nn.Layer):
+    """A Mixture-of-Experts feed-forward layer whose experts are spread over a group of ranks.
+
+    The same `paddle.seed` gives the same model on any number of ranks. Every rank of the group
+    calls the layer in step, with any number of tokens, and runs a backward pass if any does.
+
+    Args:
+        hidden_size: H.
+        intermediate_size: the inner width of a `SwiGLU` expert.
+        num_experts: E.
+        top_k: experts per token.
+        group: the ranks that share the experts. None is the default group, or a single rank.
+        replica_group: the ranks that hold this rank's experts too. Needed only for a `group` that
+            is neither the whole world nor from `expert_groups`.
+        expert_parallel: False keeps every expert on every rank, whatever `group` and `placement`.
+        placement: the rank of each expert, as for `Dispatcher`.
+        aux_loss_weight: backward acts as if this times the router's balancing loss had been added
+            to the loss.
+        capacity: the most slots that a rank sends to one expert. The highest weights are kept.
+        capacity_factor: in training mode, a capacity of this times `T * top_k / E`, rounded up.
+        shared_intermediate_size: the inner width of a `SwiGLU` that every token also goes through.
+        expert_choice: route by `ExpertChoiceRouter`, which then takes the two capacity options.
+        router: your own: a layer from `[..., H]` to `(expert_idx, weights)` or
+            `(expert_idx, weights, aux_loss)`, the first two `[..., K]` or `[T, K]`.
+        experts: your own: a function from an expert's id to a layer that maps each row of `[n, H]`
+            to a row of `[n, H]`. It is called for this rank's experts only.
+        transport: as for `Dispatcher`.
+        options: the keywords of `TopKRouter`. Any other goes to `Dispatcher`.
+
+    Returns:
+        When called on `[..., H]`: `[..., H]`. A second argument, `seq_lens`, goes to the router.
+
+    Attributes:
+        experts: this rank's experts, under their global ids as strings.
+        counts: `sent.counts` of the latest call, for `ExpertLoad`.
+        aux_loss: the balancing loss of the latest call in training mode, unweighted and detached.
+
+    Examples:
+        >>> import paddle, paddle_moe_dispatch as pmd
+        >>> layer = pmd.MoELayer(16, 32, num_experts=8, top_k=2, aux_loss_weight=0.01)
+        >>> out = layer(paddle.randn([4, 10, 16]))
+        >>> out.square().mean().backward()
+        >>> list(out.shape), int(layer.counts.slots.sum())
+        ([4, 10, 16], 80)
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        group: Group | None = None,
+        replica_group: Group | None = None,
+        expert_parallel: bool = True,
+        placement: Sequence[int] | None = None,
+        aux_loss_weight: float = 0.0,
+        capacity: int | None = None,
+        capacity_factor: float | None = None,
+        shared_intermediate_size: int = 0,
+        expert_choice: bool = False,
+        router: paddle.nn.Layer | None = None,
+        experts: Callable[[int], paddle.nn.Layer] | None = None,
+        transport: str = "collective",
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        self.hidden_size = check.integer(hidden_size, "hidden_size", 1)
+        self.num_experts = check.expert_count(num_experts)
+        self.top_k = check.integer(top_k, "top_k", 1, self.num_experts)
+        self.aux_loss_weight = number(aux_loss_weight, "aux_loss_weight", allow_zero=True)
+        shared_size = check.integer(shared_intermediate_size, "shared_intermediate_size", 0)
+        if experts is None:
+            check.integer(intermediate_size, "intermediate_size", 1)
+        elif isinstance(experts, paddle.nn.Layer) or not callable(experts):
+            raise TypeError(
+                f"experts is of type {type(experts).__name__};"
+                " expected a function from an expert's id to a new layer"
+            )
+        limits = _capacity_options(capacity, capacity_factor)
+        routing = {name: options.pop(name) for name in _ROUTER_OPTIONS if name in options}
+        if expert_choice:
+            routing, limits = routing | limits, {}
+        self.capacity, self.capacity_factor = limits.get("capacity"), limits.get("capacity_factor")
+        self.router = self._make_router(router, expert_choice, routing)
+
+        self.group = resolve(group) if expert_parallel else None
+        if self.group:
+            parallel.refuse_sharding_v1()
+        self.replica_group: Group = self.group and (
+            replica_group or parallel.replicas_of(self.group)
+        )
+        self.dispatcher = Dispatcher(
+            num_experts,
+            self.group or parallel.this_rank_alone(),
+            placement=placement if expert_parallel else None,
+            transport=transport,
+            **options,
+        )
+        self._alignment = options.get("padding_alignment", 1)
+        self.experts = make_experts(
+            experts or (lambda _: SwiGLU(hidden_size, intermediate_size)),
+            self.dispatcher.local_experts,
+        )
+        if self.group:
+            parallel.mark_experts(self.experts, self.replica_group)
+        self.shared_experts = SwiGLU(hidden_size, shared_size) if shared_size else None
+        self.counts: Counts | None = None
+        self._latest: dict[str, paddle.Tensor] = {}  # a tensor attribute would become a buffer
+
+    @property
+    def aux_loss(self) -> paddle.Tensor | None:
+        return self._latest.get("aux_loss")
+
+    def _make_router(self, own: Any, expert_choice: bool, routing: dict[str, Any]) -> Any:
+        sizes = self.hidden_size, self.num_experts, self.top_k
+        if own is not None:
+            if not callable(own):
+                raise TypeError(f"router is of type {type(own).__name__}; expected a layer")
+            if unused := [*routing, *["expert_choice"] * expert_choice]:
+                raise ValueError(f"{unused[0]} has no effect on your own router")
+            return own
+        if not expert_choice:
+            return TopKRouter(*sizes, **routing)
+        unused = [name for name in routing if name in _ROUTER_OPTIONS and name != "routed_scale"]
+        if unused or self.aux_loss_weight:
+            raise ValueError(f"{[*unused, 'aux_loss_weight'][0]} has no effect with expert_choice")
+        return ExpertChoiceRouter(*sizes, **routing)
+
+    @untraced
+    def forward(self, x: paddle.Tensor, seq_lens: Any = None) -> paddle.Tensor:
+        if not paddle.in_dynamic_mode():
+            return self._trace(x, seq_lens)
+        try:
+            shape = self._checked_shape(x, seq_lens)
+            rows, expert_idx, weights, shared = self._before_dispatch(x, seq_lens)
+        except Exception as error:
+            self._raise_on_every_rank(error)
+        sent = self.dispatcher.dispatch(rows, expert_idx, weights, **self._limit(weights))
+        self.counts = sent.counts
+        y = run_experts(list(self.experts.values()), sent, self._alignment)
+        out = self.dispatcher.combine(y, sent.handle)
+        if shared is not None:
+            out = out + shared.astype(out.dtype)
+        if 0 in shape:
+            return zeros_after(out, shape)
+        return out if len(shape) == 2 else out.reshape(shape)
+
+    def _checked_shape(self, x: paddle.Tensor, seq_lens: Any) -> list[int]:
+        shape = list(check.tensor(x, "x").shape)
+        if len(shape) < 2 or shape[-1] != self.hidden_size:
+            raise ValueError(
+                f"x has shape {shape}; expected [..., {self.hidden_size}] with a leading axis"
+            )
+        if seq_lens is not None and isinstance(self.router, TopKRouter):
+            raise ValueError("seq_lens needs expert_choice, or a router of your own that takes it")
+        return shape
+
+    def _raise_on_every_rank(self, error: Exception) -> NoReturn:
+        """The other ranks are waiting in their dispatch, which passes a refusal on."""
+
+        def refuse() -> NoReturn:
+            raise error
+
+        self.dispatcher._transport.dispatch(refuse)
+        raise error
+
+    def _route(self, x: paddle.Tensor, seq_lens: Any) -> tuple[Any, Any, Any]:
+        routed = self.router(x) if seq_lens is None else self.router(x, seq_lens)
+        if not isinstance(routed, (tuple, list)) or len(routed) not in (2, 3):
+            raise TypeError(
+                f"the router gave a {type(routed).__name__}; expected (expert_idx, weights) or"
+                " (expert_idx, weights, aux_loss)"
+            )
+        expert_idx, weights = (
+            check.tensor(one, f"the router's {name}").reshape([-1, one.shape[-1]])
+            for one, name in zip(routed, ("expert_idx", "weights"))
+        )
+        return expert_idx, weights, routed[2] if len(routed) == 3 else None
+
+    def _before_dispatch(self, x: paddle.Tensor, seq_lens: Any) -> tuple[Any, Any, Any, Any]:
+        """The rows, their experts and weights, and the shared experts' output."""
+        if is_filler := 0 in list(x.shape):
+            # On no rows Paddle's kernels fail or give no gradients, and other ranks wait for those.
+            x, seq_lens = zeros_after(x, [1] * (x.ndim - 1) + [self.hidden_size]), None
+        rows = x.reshape([-1, self.hidden_size])
+        expert_idx, weights, aux_loss = self._route(x, seq_lens)
+        if is_filler:
+            expert_idx = paddle.full_like(expert_idx, -1)
+        if aux_loss is not None:
+            self._latest["aux_loss"] = aux_loss.detach()
+            if self.aux_loss_weight:
+                weights = attach(weights, aux_loss, 0.0 if is_filler else self.aux_loss_weight)
+        elif self.aux_loss_weight and self.training:
+            raise ValueError("aux_loss_weight is set, but the router gave no aux_loss")
+        shared = None if self.shared_experts is None else self.shared_experts(rows)
+        if shared is not None and self.group:
+            # Hold its backward pass until the exchange's is over. Otherwise DataParallel's
+            # all-reduce comes before the exchange on one rank and after it on another.
+            weights = attach_zeros(weights, [shared])
+        return rows, expert_idx, weights, shared
+
+    def _trace(self, x: paddle.Tensor, seq_lens: Any) -> paddle.Tensor:
+        shape = self._checked_shape(x, seq_lens)
+        if self.training and (self.aux_loss_weight or self.capacity_factor):
+            raise RuntimeError(
+                "aux_loss_weight and capacity_factor cannot be traced; call eval() before exporting"
+            )
+        rows = x.reshape([-1, self.hidden_size])
+        expert_idx, weights, _ = self._route(x, seq_lens)
+        sent = self.dispatcher.dispatch(rows, expert_idx, weights, **self._limit(weights))
+        out = self.dispatcher.combine(trace_experts(list(self.experts.values()), sent), sent.handle)
+        if self.shared_experts is not None:
+            out = out + self.shared_experts(rows)
+        return out.reshape([paddle.shape(x)[i] if n < 0 else n for i, n in enumerate(shape)])
+
+    def _limit(self, weights: paddle.Tensor) -> dict[str, Any]:
+        capacity = self.capacity
+        if self.capacity_factor and self.training:
+            num_tokens = weights.shape[0]
+            capacity = even_share(self.capacity_factor, num_tokens, self.top_k, self.num_experts)
+        return {} if capacity is None else {"capacity": capacity, "priority": weights.detach()}
+
+    def update_selection_bias(self, rate: float = 1e-3) -> None:
+        """Balance without a loss, as DeepSeek-V3 does. Every rank calls this after a step.
+
+        Args:
+            rate: the bias of each expert that got fewer slots than the mean in the latest call,
+                over all ranks, rises by this, and that of each that got more falls by it.
+        """
+        rate, bias = number(rate, "rate"), getattr(self.router, "selection_bias", None)
+        if bias is None or self.counts is None:
+            raise ValueError("update_selection_bias needs selection_bias=True and a call before it")
+        slots = self.counts.slots.sum(axis=0, dtype=np.int64)
+        if self.dispatcher.num_ranks < parallel.world_size():
+            total = paddle.to_tensor(slots)
+            dist.all_reduce(total)
+            slots = total.numpy()
+        bias.set_value(bias + paddle.to_tensor(rate * np.sign(slots.mean() - slots), bias.dtype))
+
+
+def _capacity_options(capacity: int | None, capacity_factor: float | None) -> dict[str, Any]:
+    if capacity is not None and capacity_factor is not None:
+        raise ValueError("capacity and capacity_factor are both given; expected one at most")
+    if capacity is not None:
+        return {"capacity": check.integer(capacity, "capacity", 0)}
+    if capacity_factor is not None:
+        return {"capacity_factor": number(capacity_factor, "capacity_factor")}
+    return {}
+
+
+def moe_layers(model: paddle.nn.Layer) -> dict[str, MoELayer]:
+    """Find a model's MoE layers.
+
+    Args:
+        model: a layer, bare or inside `DataParallel` or fleet's wrapper.
+
+    Returns:
+        Each `MoELayer` under its path in the bare model.
+
+    Examples:
+        >>> import paddle, paddle_moe_dispatch as pmd
+        >>> model = paddle.nn.Sequential(paddle.nn.Linear(4, 4), pmd.MoELayer(4, 8, 2, 1))
+        >>> list(pmd.moe_layers(model))
+        ['1']
+    """
+    layers = parallel.unwrap_model(model).named_sublayers(include_self=True)
+    return {path: layer for path, layer in layers if isinstance(layer, MoELayer)}
