@@ -1,0 +1,119 @@
+"""The same seed and global batch give the same losses under fleet on any number of ranks."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import training_case as case
+from numpy.testing import assert_allclose
+
+import paddle_moe_dispatch as pmd
+from paddle_moe_dispatch._paddle import paddle
+from paddle_moe_dispatch.distributed.local_ranks import run_local_ranks
+
+HALF = case.STEPS // 2
+RUNS = [
+    f"{wrapper}, {layout}"
+    for wrapper in ("fleet", "DataParallel")
+    for layout in ("2 of 2", "4 of 4", "2 of 4", "4 of 4, resumed", "2 of 4, resumed")
+]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fleet")
+    for size in (2, 4):
+        run_local_ranks([__file__, "train", str(folder)], size, on_gpu=False, timeout=120)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def on_one_rank():
+    paddle.set_device("cpu")
+    model = case.make_model()
+    return case.train(model, pmd.distributed_optimizer(case.adamw(model), model))
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_losses_equal_those_of_one_rank(folder, on_one_rank, run):
+    losses = json.loads((folder / f"{run}.json").read_text())
+    expected = on_one_rank[HALF:] if "resumed" in run else on_one_rank
+    print(f"{run}: differs by {np.abs(np.subtract(losses, expected)).max():.1e}")
+    assert_allclose(losses, expected, rtol=0, atol=1e-4)
+
+
+def test_two_ranks_resume_on_one(folder, on_one_rank):
+    model = case.make_model(seed=1)
+    optimizer = case.adamw(model)
+    steps = range(pmd.load_checkpoint(folder / "fleet", model, optimizer), case.STEPS)
+    assert_allclose(case.train(model, optimizer, steps), on_one_rank[HALF:], rtol=0, atol=1e-4)
+
+
+def test_the_run_learns_and_clips(on_one_rank):
+    model = case.make_model()
+    case.loss_of(model, 0).backward()
+    norm = np.sqrt(sum(np.square(one.grad.numpy()).sum() for one in model.parameters()))
+    assert norm > 2 * case.CLIP and on_one_rank[-1] < on_one_rank[0] / 2
+
+
+def test_sharding_v1_is_refused_by_name(tmp_path):
+    run_local_ranks([__file__, "shard", str(tmp_path)], 2, on_gpu=False, timeout=60)
+    assert (tmp_path / "refused").exists()
+
+
+def start_fleet(**degrees):
+    fleet = paddle.distributed.fleet
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = degrees
+    fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
+    return fleet
+
+
+def shard(folder, rank, size):
+    paddle.distributed.init_parallel_env()
+    early = case.make_model()
+    fleet = start_fleet(dp_degree=1, sharding_degree=size)
+    for attempt in (
+        case.make_model,
+        lambda: pmd.distributed_optimizer(case.adamw(early), early),
+        lambda: pmd.distributed_optimizer(fleet.distributed_optimizer(case.adamw(early)), early),
+    ):
+        with pytest.raises(ValueError, match="sharding V1"):
+            attempt()
+    (folder / "refused").touch()
+
+
+def train(folder, rank, size):
+    fleet = start_fleet(dp_degree=size)
+    for expert_parallel_size in range(2, size + 1, 2):
+        group, _ = pmd.expert_groups(expert_parallel_size)
+        for wrapper in ("fleet", "DataParallel"):
+            for resumes in [False, True][: size // 2]:
+                model = case.make_model(seed=1 if resumes else 7, group=group)
+                optimizer = case.adamw(model)
+                if wrapper == "fleet":
+                    model = fleet.distributed_model(model)
+                    optimizer = fleet.distributed_optimizer(optimizer)
+                else:
+                    model = paddle.DataParallel(model)
+                optimizer, losses = pmd.distributed_optimizer(optimizer, model), []
+                if resumes:
+                    assert pmd.load_checkpoint(folder / wrapper, model, optimizer) == HALF
+                else:
+                    losses = case.train(model, optimizer, range(HALF), rank, size)
+                if size == 2:
+                    pmd.save_checkpoint(folder / wrapper, model, optimizer, extra=HALF)
+                losses += case.train(model, optimizer, range(HALF, case.STEPS), rank, size)
+                run = f"{wrapper}, {expert_parallel_size} of {size}{', resumed' * resumes}"
+                if rank == 0:
+                    (folder / f"{run}.json").write_text(json.dumps(losses))
+
+
+if __name__ == "__main__":
+    dist = paddle.distributed
+    paddle.set_device("cpu")
+    job = {"train": train, "shard": shard}[sys.argv[1]]
+    job(Path(sys.argv[2]), dist.get_rank(), dist.get_world_size())
+    dist.all_reduce(paddle.ones([1]))  # the first rank serves the store, so it leaves last
