@@ -13,6 +13,8 @@ import paddle_moe_dispatch as pmd
 from paddle_moe_dispatch._paddle import paddle
 from paddle_moe_dispatch.distributed.local_ranks import run_local_ranks
 
+pytestmark = case.needs_fleet
+
 HALF = case.STEPS // 2
 RUNS = [
     f"{wrapper}, {layout}"
@@ -58,8 +60,9 @@ def test_the_run_learns_and_clips(on_one_rank):
     assert norm > 2 * case.CLIP and on_one_rank[-1] < on_one_rank[0] / 2
 
 
-def test_sharding_v1_is_refused_by_name(tmp_path):
-    run_local_ranks([__file__, "shard", str(tmp_path)], 2, on_gpu=False, timeout=60)
+@pytest.mark.parametrize("job", ["sharding_v1", "tensor_parallelism"])
+def test_other_layouts_are_refused_by_name(tmp_path, job):
+    run_local_ranks([__file__, job, str(tmp_path)], 2, on_gpu=False, timeout=60)
     assert (tmp_path / "refused").exists()
 
 
@@ -71,7 +74,17 @@ def start_fleet(**degrees):
     return fleet
 
 
-def shard(folder, rank, size):
+def tensor_parallelism(folder, rank, size):
+    start_fleet(dp_degree=1, mp_degree=size)
+    model = case.make_model()
+    with pytest.raises(ValueError, match="started with tensor parallelism"):
+        pmd.distributed_optimizer(case.adamw(model), model)
+    with pytest.raises(ValueError, match="started with tensor parallelism"):
+        pmd.save_checkpoint(folder, model)
+    (folder / "refused").touch()
+
+
+def sharding_v1(folder, rank, size):
     paddle.distributed.init_parallel_env()
     early = case.make_model()
     fleet = start_fleet(dp_degree=1, sharding_degree=size)
@@ -114,6 +127,6 @@ def train(folder, rank, size):
 if __name__ == "__main__":
     dist = paddle.distributed
     paddle.set_device("cpu")
-    job = {"train": train, "shard": shard}[sys.argv[1]]
+    job = {one.__name__: one for one in (train, sharding_v1, tensor_parallelism)}[sys.argv[1]]
     job(Path(sys.argv[2]), dist.get_rank(), dist.get_world_size())
     dist.all_reduce(paddle.ones([1]))  # the first rank serves the store, so it leaves last

@@ -77,7 +77,8 @@ def scenario_frozen_parts(world):
 
 
 def scenario_recompute(world):
-    assert_trains_as_one_rank(world, recompute=False)
+    for placement in (None, [0] * (case.E - 2) + [1, 1]):
+        assert_trains_as_one_rank(world, recompute=False, placement=placement)
 
 
 def scenario_reentrant_recompute_with_accumulated_gradients(world):
@@ -96,9 +97,25 @@ def scenario_reentrant_recompute_with_accumulated_gradients(world):
     assert_same_model(model, whole)
 
 
+class Stack(case.Model):
+    """Paddle's own layers do not all take an empty batch."""
+
+    def __init__(self, **options):
+        paddle.seed(7)
+        super().__init__(**options)
+        del self.first, self.last
+
+    def forward(self, x):
+        return self.run(self.moe[1], self.run(self.moe[0], x))
+
+
 def scenario_a_rank_with_no_tokens(world):
-    whole, model = case.make_model(expert_parallel=False).moe, case.make_model().moe
-    whole, model = paddle.nn.Sequential(*whole), wrap(paddle.nn.Sequential(*model))
+    for recompute in (None, False):
+        assert_an_idle_rank_adds_nothing(world, wrap(Stack(recompute=recompute)))
+
+
+def assert_an_idle_rank_adds_nothing(world, model):
+    whole = Stack(expert_parallel=False)
     x = world.rng.normal(size=(world.size - 1, 3, case.H)).astype(np.float32)
     mine = x[world.rank - 1] if world.rank else x[0, :0]
     optimizer = pmd.distributed_optimizer(sgd(model), model)

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from training_case import needs_fleet
 
 from paddle_moe_dispatch.distributed.local_ranks import run_local_ranks
 
@@ -28,6 +29,7 @@ def run(*arguments):
     )
 
 
+@needs_fleet
 def test_it_trains_on_two_ranks_and_resumes_on_one(tmp_path):
     def losses():
         return json.loads((tmp_path / "checkpoint/checkpoint.json").read_text())["extra"]["losses"]
@@ -42,6 +44,7 @@ def test_it_trains_on_two_ranks_and_resumes_on_one(tmp_path):
     assert (tmp_path / "training.png").exists() == bool(importlib.util.find_spec("matplotlib"))
 
 
+@needs_fleet
 def test_the_manuals_recipe_runs(tmp_path, monkeypatch):
     manual = (Path(__file__).parents[1] / "docs/training.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)

@@ -1,11 +1,19 @@
 """One small training run, whose losses must not depend on how ranks share it."""
 
 import numpy as np
+import pytest
 
 import paddle_moe_dispatch as pmd
 from paddle_moe_dispatch._paddle import paddle
 
+fleet = paddle.distributed.fleet
+
 H, E, BATCH, STEPS, CLIP = 16, 8, 12, 20, 0.25
+
+needs_fleet = pytest.mark.skipif(
+    not hasattr(fleet.DistributedStrategy(), "hybrid_configs"),
+    reason="this Paddle's fleet needs an older protobuf",
+)
 
 
 class Model(paddle.nn.Layer):
@@ -25,13 +33,14 @@ class Model(paddle.nn.Layer):
     def forward(self, x):
         x = self.first(x)
         for layer in self.moe:
-            if self.recompute is None:
-                x = x + layer(x)
-            else:
-                x = x + paddle.distributed.fleet.utils.recompute(
-                    layer, x, use_reentrant=self.recompute, preserve_rng_state=False
-                )
+            x = x + self.run(layer, x)
         return self.last(x)
+
+    def run(self, layer, x):
+        if self.recompute is None:
+            return layer(x)
+        options = {"use_reentrant": self.recompute, "preserve_rng_state": False}
+        return fleet.utils.recompute(layer, x, **options)
 
 
 def make_model(seed=7, frozen=None, **options):

@@ -166,7 +166,8 @@ class MoELayer(paddle.nn.Layer):
         sent = self.dispatcher.dispatch(rows, expert_idx, weights, **self._limit(weights))
         self.counts = sent.counts
         y = run_experts(list(self.experts.values()), sent, self._alignment)
-        out = self.dispatcher.combine(y, sent.handle)
+        # Weighting saves y, and an empty y comes back from non-reentrant recompute with no place.
+        out = self.dispatcher.combine(y, sent.handle, weighted=y.shape[0] > 0)
         if shared is not None:
             out = out + shared.astype(out.dtype)
         if 0 in shape:
