@@ -133,7 +133,7 @@ def test_padding_and_rows_that_a_transport_leaves_unspecified(rng):
         return sent
 
     padded.dispatcher.dispatch = with_spare_rows
-    padded.dispatcher.combine = lambda y, handle: combine(y[:-5], handle)
+    padded.dispatcher.combine = lambda y, handle, **options: combine(y[:-5], handle, **options)
     expected = gradients(plain, x)
     for name, grad in gradients(padded, x).items():
         assert_allclose(grad, expected[name], atol=1e-5, err_msg=name)

@@ -168,6 +168,8 @@ class MoELayer(paddle.nn.Layer):
         y = run_experts(list(self.experts.values()), sent, self._alignment)
         # Weighting saves y, and an empty y comes back from non-reentrant recompute with no place.
         out = self.dispatcher.combine(y, sent.handle, weighted=y.shape[0] > 0)
+        if y.shape[0] == 0 and not self.group:  # across ranks, the exchange reaches the router
+            out = attach_zeros(out, [weights])
         if shared is not None:
             out = out + shared.astype(out.dtype)
         if 0 in shape:
