@@ -27,6 +27,9 @@ __version__ = "0.1.0"
 __all__ = [
     "Dispatched",
     "Dispatcher",
+    "ExpertChoiceRouter",
+    "ExpertLoad",
+    "MoELayer",
     "PeerOptions",
     "Route",
     "SwiGLU",

@@ -16,6 +16,7 @@ _paddle.load_operators(str(LIBRARY))
 
 # The value of an integer attribute that was not given.
 UNSET = -1
+_INTEGERS = (paddle.int32, paddle.int64)
 
 _loader = ExtensionFileLoader("pmd_direct", str(LIBRARY))
 _direct = _loader.create_module(ModuleSpec(_loader.name, _loader, origin=_loader.path))
@@ -29,11 +30,18 @@ def call(name: str, *arguments: Any) -> list[paddle.Tensor]:
     grad_enabled = paddle.is_grad_enabled()
     results: list[paddle.Tensor] | None = _direct.try_run(name, grad_enabled, arguments)
     if results is None:  # see csrc/python/direct.cc
-        results = _paddle.run_eagerly(name, *arguments)
+        results = _paddle.run_eagerly(name, *map(_without_false_gradient, arguments))
         # Paddle records a custom operator for autograd even under no_grad.
         if not grad_enabled:
             return [result.detach() for result in results]
     return results
+
+
+def _without_false_gradient(value: Any) -> Any:
+    """`paddle.topk` marks its ids as needing a gradient. Autograd would wait for one from this
+    operator, and so never run the backward pass of the `topk` or of the router before it."""
+    is_marked = isinstance(value, paddle.Tensor) and not value.stop_gradient
+    return value.detach() if is_marked and value.dtype in _INTEGERS else value
 
 
 def run_procedure(name: str, *arguments: Any) -> list[paddle.Tensor]:

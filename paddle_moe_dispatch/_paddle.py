@@ -71,6 +71,7 @@ def eager_only(function: Function) -> Function:
     """Make Paddle 3's bytecode tracer end its graph at a function, and run that as it is."""
     mark = getattr(getattr(paddle.jit, "marker", None), "force_dynamic", None)
     if mark:
+        function = importlib.import_module("paddle.jit.sot.utils").no_eval_frame(function)
         mark(function)
     return untraced(function)
 

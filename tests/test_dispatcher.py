@@ -295,12 +295,16 @@ def scenario_recompute(world):
 
     if not builtins_work():
         return
-    case = Case(world)
+    check_recompute(world, recompute, Case(world))
+    check_recompute(world, recompute, Case(world, routing="one_expert"))
 
+
+def check_recompute(world, recompute, case):
     class Block(paddle.nn.Layer):
         def forward(self, x, ids, weights):
             sent = case.dispatcher.dispatch(x, ids, weights)
-            return case.dispatcher.combine(paddle.tanh(sent.tokens), sent.handle)
+            rows = paddle.tanh(sent.tokens) if sent.tokens.shape[0] else sent.tokens
+            return case.dispatcher.combine(rows, sent.handle)
 
     grads = []
     for options in [None, {"use_reentrant": True}, {"use_reentrant": False}]:

@@ -168,6 +168,28 @@ def test_recompute(full_place, rng, model, use_reentrant):
     assert_same_run(run(recomputed, ids, values), run(model, ids, values))
 
 
+@pytest.mark.parametrize(
+    "model", [dispatcher, main_job, weighted], ids=lambda model: model.__name__
+)
+@pytest.mark.parametrize("traced", [False, True])
+def test_ids_from_topk_leave_the_router_its_gradient(rng, model, traced):
+    class Routed(paddle.nn.Layer):
+        def forward(self, scores, x):
+            weights, ids = paddle.topk(scores * 2, 3)
+            out = main_job(ids, x) if model is main_job else model(ids, x, weights)
+            return out.sum() * 0 + weights.sum()
+
+    values = rng.random((8, NUM_EXPERTS), np.float32)
+    scores, layer = tensor(values, grad=True), Routed()
+    layer = (
+        paddle.jit.to_static(layer, full_graph=True)
+        if traced and paddle.__version__ >= "3"
+        else layer
+    )
+    layer(scores, tensor(np.ones((8, 3), np.float32), grad=True)).backward()
+    assert_bits(scores.grad, 2 * (values > values.min(axis=1, keepdims=True)).astype(np.float32))
+
+
 def specs_for(ids, values):
     def spec(name, one):
         shape = [None if size == len(ids) else size for size in one.shape]

@@ -14,7 +14,7 @@ import reference as ref
 import test_dispatcher as shared
 from dispatch_case import Case
 from ranks import NCCL, counting_collectives, on_ranks, scenarios_of
-from support import array, assert_bits, backward, tensor
+from support import array, assert_bits, backward, builtins_work, tensor
 from test_gpu_runtime import capture
 
 import paddle_moe_dispatch as pmd
@@ -296,6 +296,23 @@ test_scenario = on_ranks(
 @pytest.mark.parametrize("scenario", scenarios_of(sys.modules[__name__]))
 def test_one_rank(gpu, rng, scenario):
     globals()[scenario](SimpleNamespace(rank=0, size=1, rng=rng, group=None))
+
+
+def test_a_layer_hands_its_options_to_the_transport():
+    with pytest.raises(ValueError, match="num_sms is 0"):
+        pmd.MoELayer(8, 8, 4, 2, transport="peer", max_tokens=16, num_sms=0)
+    with pytest.raises(RuntimeError, match='transport="collective"'):
+        pmd.MoELayer(8, 8, 4, 2, transport="peer", max_tokens=16)
+
+
+def test_a_layer_gives_the_same_result_with_either_transport(gpu, rng):
+    if not builtins_work():
+        pytest.skip("this Paddle has no kernels for this GPU")
+    x, outs = tensor(rng.random((12, 8), np.float32)), []
+    for options in ({}, OPTIONS):
+        paddle.seed(0)
+        outs.append(array(pmd.MoELayer(8, 8, 4, 2, **options)(x)))
+    assert_bits(*outs)
 
 
 def test_cpu_ranks_all_raise_at_once():

@@ -52,9 +52,9 @@ Tensors ExpertChoiceOp(const Tensor& logits, const Tensor& seq_lens, int64_t cap
 Tensors ExpertChoiceGradOp(const Tensor& logits, const Tensor& expert_idx,
                            const Tensor& weights_grad) {
   const char* name = "the weights' gradient";
-  const Device device(logits, "logits");
+  const Device device(weights_grad, name);
   device.RequireHere(expert_idx, "expert_idx");
-  device.RequireHere(weights_grad, name);
+  device.RequireHere(logits, "logits");
   const Shape shape = RequireLogits(logits), flat{shape[0] * shape[1], shape[2]};
   RequireDtype(expert_idx, "expert_idx", {DataType::INT32});
   RequireShape(expert_idx, "expert_idx", "[B * S, E]", flat);

@@ -48,6 +48,7 @@ GatherArgs GatherOf(const Device& device, const Tensor& y, const Tensor& scale,
                     const Tensor& row_map, const Tensor& indices, const Tensor& offsets,
                     const Tensor& weights, const Tensor& bias, const Tensor& residual,
                     const std::string& float8_format) {
+  device.RequireHere(y, "y");
   device.RequireHere(scale, "scale");
   for (const Tensor* part : {&row_map, &indices, &offsets}) device.RequireHere(*part, "the route");
   GatherArgs args{RowMapOf(row_map, indices), RowsOf(y, float8_format)};

@@ -22,11 +22,12 @@ Tensors UnpermuteGrad(const Tensor& y, const Tensor& scale, const Tensor& row_ma
                       const Tensor& indices, const Tensor& offsets, const Tensor& weights,
                       const Tensor& bias, const Tensor& residual, const Tensor& out_grad,
                       const std::string& float8_format) {
-  const Device device(y, "y");
+  // A saved tensor of no elements comes back from `recompute` with no place.
+  const char* grad_name = "the result's gradient";
+  const Device device(out_grad, grad_name);
   const GatherArgs args =
       GatherOf(device, y, scale, row_map, indices, offsets, weights, bias, residual, float8_format);
-  const char* grad_name = "the result's gradient";
-  device.RequireHere(out_grad, grad_name);
+
   RequireDtype(out_grad, grad_name, {ResultDtype(y.dtype())});
   RequireShape(out_grad, grad_name, "[T, H]", {args.map.num_tokens, args.hidden});
 

@@ -48,8 +48,7 @@ Tensors PermuteWeightsGrad(const Tensor& weights, const Tensor& row_map, const T
 
 Tensors UnpermuteWeightsGrad(const Tensor& per_row, const Tensor& row_map, const Tensor& out_grad) {
   const char* name = "the weights' gradient";
-  const Device device(per_row, "the rows' weights");
-  device.RequireHere(out_grad, name);
+  const Device device(out_grad, name);
   const RowMap map = RowMapFor(device, per_row, row_map);
   RequireShape(out_grad, name, "[T, K]", {map.num_tokens, map.top_k});
   const Tensor grad = device.Empty(per_row.shape(), per_row.dtype());

@@ -17,8 +17,8 @@ class LocalTransport:
         x, scale, ids, placement, weights, alignment, capacity, priority = make_request()
         options, read = (placement.num_experts, alignment, capacity), None
         if paddle.in_dynamic_mode():
-            others = (None if one is None else one.detach() for one in (ids, weights, priority))
-            y, y_scale, *route, read = call("pmd_local_dispatch", x, scale, *others, *options)
+            others = (None if one is None else one.detach() for one in (weights, priority))
+            y, y_scale, *route, read = call("pmd_local_dispatch", x, scale, ids, *others, *options)
         else:
             route = call("pmd_routemap_digest", ids, priority, None, *options, False, UNSET)[:-1]
             y, y_scale = call("pmd_permute", x, scale, constant(route[0]), constant(route[3]))

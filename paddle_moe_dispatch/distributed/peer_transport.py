@@ -51,11 +51,13 @@ class PeerTransport:
         self, group: Group | None, configure: Callable[[], Placement], options: dict[str, Any]
     ) -> None:
         self._channel, self._placement = connect(group, configure, options)
-        self._rank, num_ranks = (group.rank, group.nranks) if group else (0, 1)
+        self._rank: int = group.rank if group else 0
         self._num_local = len(self._placement.experts_of(self._rank))
         # Made now, since a CUDA graph cannot capture a copy from the host.
         self._homes = self._placement.homes(self._channel.place)
-        tokens = np.arange(num_ranks * self._channel.options.max_tokens, dtype=np.int32)
+        tokens = np.arange(
+            self._placement.num_ranks * self._channel.options.max_tokens, dtype=np.int32
+        )
         self._each_token = paddle.to_tensor(tokens[:, None], place=self._channel.place)
 
     def close(self) -> None:

@@ -166,10 +166,7 @@ class MoELayer(paddle.nn.Layer):
         sent = self.dispatcher.dispatch(rows, expert_idx, weights, **self._limit(weights))
         self.counts = sent.counts
         y = run_experts(list(self.experts.values()), sent, self._alignment)
-        # Weighting saves y, and an empty y comes back from non-reentrant recompute with no place.
-        out = self.dispatcher.combine(y, sent.handle, weighted=y.shape[0] > 0)
-        if y.shape[0] == 0 and not self.group:  # across ranks, the exchange reaches the router
-            out = attach_zeros(out, [weights])
+        out = self.dispatcher.combine(y, sent.handle)
         if shared is not None:
             out = out + shared.astype(out.dtype)
         if 0 in shape:

@@ -27,7 +27,10 @@ __device__ __forceinline__ void GatherTask(const GatherArgs& args, const RowMap&
   const int64_t column = int64_t{chunk} * kUnroll * kStep + lane * N;
   const int columns_left = Min<int64_t>(args.hidden - column, kUnroll * kStep);
   const T* const rows = static_cast<const T*>(args.rows.data) + column;
-  if (!kPeer) WaitForPriorKernel();
+  if (!kPeer) {
+    WaitForPriorKernel();
+    ReleaseNextKernel();
+  }
 
   // Starting from -0 keeps the sign of a lone -0.
   Sum sums[kUnroll][N];

@@ -125,6 +125,7 @@ __global__ void __launch_bounds__(kThreads) ScatterKernel(ScatterArgs args, Layo
   if (task.token >= layout.padding.workers) return;
   layout.prefetch.FirstWave(args.rows.from);
   WaitForPriorKernel();
+  ReleaseNextKernel();
   ScatterTask<Word, TopK, kHasSides, false>(args, args.map, layout, layout.padding, task);
 }
 
