@@ -85,9 +85,6 @@ void RequirePerSlot(const Tensor& tensor, const char* name, int64_t num_tokens, 
 }
 
 RowMap RowMapOf(const Tensor& row_map, const Tensor& expert_indices, int64_t num_rows) {
-  PMD_REQUIRE(
-      row_map.defined() && (row_map.dtype() == DataType::INT32 || row_map.shape().size() == 2),
-      "the row map is missing. If an earlier backward pass freed it, give that retain_graph=True");
   RequireDtype(row_map, "row_map", {DataType::INT32});
   const Shape shape = RequireShape(row_map, "row_map", "[T, K]", {kAny, kAny});
   if (num_rows == kAny) {

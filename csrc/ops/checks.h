@@ -59,6 +59,13 @@ Slots SlotsOf(const Tensor& expert_idx);
 // One value for each slot: [T, K], or [T] for K = 1.
 void RequirePerSlot(const Tensor& tensor, const char* name, int64_t num_tokens, int top_k);
 
+// In a gradient operator, for an int32 tensor that it saved. Once Paddle has freed those, it passes
+// the gradient in their place.
+inline void RequireRetained(const Tensor& saved) {
+  PMD_REQUIRE(saved.defined() && saved.dtype() == DataType::INT32,
+              "an earlier backward pass freed this graph; give that one retain_graph=True");
+}
+
 // A row map for `num_rows` rows, which kAny takes from `expert_indices`.
 RowMap RowMapOf(const Tensor& row_map, const Tensor& expert_indices, int64_t num_rows = kAny);
 

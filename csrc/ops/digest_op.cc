@@ -101,6 +101,7 @@ Tensors LocalDispatch(const Tensor& x, const Tensor& scale, const Tensor& expert
 }
 
 Tensors LocalDispatchGrad(const Tensor& row_map, const Tensor& y_grad) {
+  RequireRetained(row_map);
   return {SumRows(y_grad, row_map)};
 }
 

@@ -51,6 +51,7 @@ Tensors ExpertChoiceOp(const Tensor& logits, const Tensor& seq_lens, int64_t cap
 
 Tensors ExpertChoiceGradOp(const Tensor& logits, const Tensor& expert_idx,
                            const Tensor& weights_grad) {
+  RequireRetained(expert_idx);
   const char* name = "the weights' gradient";
   const Device device(weights_grad, name);
   device.RequireHere(expert_idx, "expert_idx");

@@ -13,6 +13,7 @@ Dtypes PermuteDtypes(DataType x, const MaybeDtype& scale, DataType, DataType) {
 }
 
 Tensors PermuteGrad(const Tensor& row_map, const Tensor& y_grad) {
+  RequireRetained(row_map);
   return {SumRows(y_grad, row_map)};
 }
 
@@ -36,6 +37,7 @@ Shapes SumRowsShapes(const Shape& y, const Shape& row_map, const Shape&) {
 Dtypes SumRowsDtypes(DataType y, DataType, DataType) { return {y}; }
 
 Tensors SumRowsGrad(const Tensor& row_map, const Tensor& expert_indices, const Tensor& out_grad) {
+  RequireRetained(row_map);
   return {ScatterRows(out_grad, Tensor(), row_map, expert_indices)[0]};
 }
 

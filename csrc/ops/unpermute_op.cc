@@ -22,6 +22,7 @@ Tensors UnpermuteGrad(const Tensor& y, const Tensor& scale, const Tensor& row_ma
                       const Tensor& indices, const Tensor& offsets, const Tensor& weights,
                       const Tensor& bias, const Tensor& residual, const Tensor& out_grad,
                       const std::string& float8_format) {
+  RequireRetained(row_map);
   // A saved tensor of no elements comes back from `recompute` with no place.
   const char* grad_name = "the result's gradient";
   const Device device(out_grad, grad_name);

@@ -40,6 +40,7 @@ Tensors UnpermuteWeights(const Tensor& per_row, const Tensor& row_map) {
 }
 
 Tensors PermuteWeightsGrad(const Tensor& weights, const Tensor& row_map, const Tensor& out_grad) {
+  RequireRetained(row_map);
   Tensor grad = UnpermuteWeights(out_grad, row_map)[0];
   RequirePerSlot(weights, "weights", grad.shape()[0], grad.shape()[1]);
   Shrink(grad, weights.shape());
@@ -47,6 +48,7 @@ Tensors PermuteWeightsGrad(const Tensor& weights, const Tensor& row_map, const T
 }
 
 Tensors UnpermuteWeightsGrad(const Tensor& per_row, const Tensor& row_map, const Tensor& out_grad) {
+  RequireRetained(row_map);
   const char* name = "the weights' gradient";
   const Device device(out_grad, name);
   const RowMap map = RowMapFor(device, per_row, row_map);

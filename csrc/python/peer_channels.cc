@@ -52,8 +52,8 @@ Tensors ConnectHere(const std::vector<int>& numbers) {
   return {};
 }
 
-// Has the current stream wait for the last round. Paddle 2.6 hands the memory which that round
-// still uses to any stream, so this comes before a call's first kernel.
+// Has the current stream wait for the last round. An allocator that does not follow the current
+// stream may hand out memory which that round still uses, so this precedes a call's first kernel.
 Tensors Follow(int64_t number, const Tensor& on_gpu) {
   RunRound(Device(on_gpu, "on_gpu"), *FindUser(number), [](auto) {});
   return {};
