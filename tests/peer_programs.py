@@ -111,6 +111,7 @@ def stress(rounds=10_000):
             me.graph, (me.sent, me.out) = capture(body)
         members.append(me)
 
+    paddle.device.synchronize()  # side streams do not wait for the uploads
     for _ in range(rounds):
         for me in members:
             me.graph.replay()

@@ -8,8 +8,10 @@ import contextlib
 import functools
 import importlib
 import json
+import os
 import sys
 import tempfile
+import time
 import traceback
 import zlib
 from pathlib import Path
@@ -115,10 +117,24 @@ def _main(module_name, folder):
             raise
         finally:
             Path(folder, f"{rank}.json").write_text(json.dumps(report))
-    # The first rank serves the store, so it must not leave before the others are done.
-    whole = paddle.empty([size], "int32")
-    paddle.distributed.stream.all_gather(whole, paddle.to_tensor(np.array([rank], np.int32)))
-    assert whole.numpy().tolist() == list(range(size))
+    _leave_in_order(rank, size)
+
+
+def _leave_in_order(rank, size):
+    """The first rank serves Paddle's store, so it leaves after the others have."""
+    pids = paddle.empty([size], "int32")
+    paddle.distributed.stream.all_gather(pids, paddle.to_tensor(np.array([os.getpid()], np.int32)))
+    others = pids.numpy().tolist()[1:] if rank == 0 else []
+    deadline = time.monotonic() + 10
+    while any(map(_is_running, others)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
+def _is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
 
 
 if __name__ == "__main__":

@@ -201,6 +201,7 @@ def scenario_results_are_never_overwritten(world):
 def scenario_streams_may_change_between_calls(world):
     case = Case(peer(world), weights=False)
     x, ids = tensor(case.xs[world.rank]), tensor(case.ids[world.rank])
+    paddle.device.synchronize()  # side streams do not wait for the uploads
     streams, results = [paddle.device.Stream() for _ in range(2)], []
     for i in range(8):
         with paddle.device.stream_guard(streams[i % 2]):
