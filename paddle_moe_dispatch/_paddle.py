@@ -152,8 +152,8 @@ def reshape(tensor: paddle.Tensor, shape: list[Any]) -> paddle.Tensor:
 
 
 def zeros(shape: Sequence[int], dtype: Any, place: Any) -> paddle.Tensor:
-    """Rows of zeros by a copy, which needs none of Paddle's kernels."""
-    if shape[0] == 0:
+    """Zeros by a copy, which needs none of Paddle's kernels."""
+    if 0 in shape:
         return empty(shape, dtype, place)
     name = dtype_name(dtype).replace("bfloat16", "uint16")  # which Paddle reads as bfloat16
     return paddle.to_tensor(numpy.zeros(list(shape), name), place=place)

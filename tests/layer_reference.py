@@ -1,15 +1,11 @@
 """Routers and a MoE layer in NumPy, one token at a time, in float64."""
 
 import numpy as np
+from reference import softmax
 
 
 def sigmoid(values):
     return 1 / (1 + np.exp(-values))
-
-
-def softmax(values):
-    exps = np.exp(values - values.max(axis=-1, keepdims=True))
-    return exps / exps.sum(axis=-1, keepdims=True)
 
 
 def route(state, x, top_k, score="softmax", renormalize=True, routed_scale=1.0, **options):

@@ -31,12 +31,7 @@ def attach_zeros(carrier: paddle.Tensor, tensors: Iterable[paddle.Tensor]) -> pa
 def zeros_after(tensor: paddle.Tensor, shape: Sequence[int]) -> paddle.Tensor:
     """Zeros, of any shape, that pass a backward pass on to `tensor`. Either may be empty."""
     before, dtype, place = list(tensor.shape), tensor.dtype, tensor.place
-
-    def make(sizes: Sequence[int]) -> paddle.Tensor:
-        # Autograd drops a tensor that has no memory, so an empty one is cut from a larger one.
-        whole = zeros([max(size, 1) for size in sizes], dtype, place)
-        return whole[tuple(slice(0, size) for size in sizes)]
-
+    result = zeros(shape, dtype, place)
     if tensor.stop_gradient or not paddle.is_grad_enabled():
-        return make(shape)
-    return record([tensor], [make(shape)], lambda _: [make(before)])[0][0]
+        return result
+    return record([tensor], [result], lambda _: [zeros(before, dtype, place)])[0][0]

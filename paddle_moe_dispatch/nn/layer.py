@@ -124,7 +124,6 @@ class MoELayer(paddle.nn.Layer):
             transport=transport,
             **options,
         )
-        self._alignment = options.get("padding_alignment", 1)
         self.experts = make_experts(
             experts or (lambda _: SwiGLU(hidden_size, intermediate_size)),
             self.dispatcher.local_experts,
@@ -165,7 +164,7 @@ class MoELayer(paddle.nn.Layer):
             self._raise_on_every_rank(error)
         sent = self.dispatcher.dispatch(rows, expert_idx, weights, **self._limit(weights))
         self.counts = sent.counts
-        y = run_experts(list(self.experts.values()), sent, self._alignment)
+        y = run_experts(list(self.experts.values()), sent, self.dispatcher._alignment)
         out = self.dispatcher.combine(y, sent.handle)
         if shared is not None:
             out = out + shared.astype(out.dtype)
