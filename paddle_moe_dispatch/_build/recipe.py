@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-
 import shlex
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._paddle import paddle
-from .toolchain import DEFAULT_ARCHITECTURES, Toolkit, find_cxx, find_python_headers, find_toolkit, run
+from .toolchain import (
+    DEFAULT_ARCHITECTURES,
+    Toolkit,
+    find_cxx,
+    find_python_headers,
+    find_toolkit,
+    run,
+)
 
 PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package in a wheel, and beside it in a checkout.
@@ -23,7 +29,7 @@ _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden"]
 _KERNEL_FLAGS = ["-O3", "-ffp-contract=off", "-Wall"]
 _ADAPTER_FLAGS = ["-O1", "-w", "-DNDEBUG", "-DPADDLE_WITH_CUSTOM_KERNEL"]
 _CUDA_ONLY = {"paddle_stream.cc", "peer_channels.cc", "peer_rounds.cc"}
-_NVCC_FLAGS =  ["-O3", "--extended-lambda"]
+_NVCC_FLAGS = ["-O3", "--extended-lambda"]
 
 
 def _user_flags(variable: str) -> list[str]:
@@ -31,7 +37,7 @@ def _user_flags(variable: str) -> list[str]:
 
 
 def fingerprint(with_cuda: bool) -> str:
-    """A digest of the sources, the flags, and the builds of Paddle and Python. No path enters it."""
+    """A digest of the sources, the flags, and the builds of Paddle and Python, but of no path."""
     facts = [
         paddle.__version__,
         paddle.version.commit,
@@ -74,7 +80,15 @@ class Recipe:
         ]
         objects = [folder / f"{path.parent.name}_{path.stem}.o" for path in sources]
         commands = [
-            [*self._compiler_for(source), "-std=c++17", f"-I{SOURCES}", "-c", str(source), "-o", str(out)]
+            [
+                *self._compiler_for(source),
+                "-std=c++17",
+                f"-I{SOURCES}",
+                "-c",
+                str(source),
+                "-o",
+                str(out),
+            ]
             for source, out in zip(sources, objects)
         ]
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
@@ -96,7 +110,12 @@ class Recipe:
         flags = _KERNEL_FLAGS
         if source.parent.name in {"ops", "python"}:
             include = Path(paddle.sysconfig.get_include())
-            flags = [*_ADAPTER_FLAGS, f"-I{include}", f"-I{include / 'third_party'}", f"-I{find_python_headers()}"]
+            flags = [
+                *_ADAPTER_FLAGS,
+                f"-I{include}",
+                f"-I{include / 'third_party'}",
+                f"-I{find_python_headers()}",
+            ]
             if self.toolkit:
                 flags += ["-DPMD_WITH_CUDA", *self.toolkit.include_flags]
         return [*self.cxx, *_HOST_FLAGS, *flags, *_user_flags("PADDLE_MOE_DISPATCH_CXXFLAGS")]
