@@ -1,4 +1,6 @@
+import os
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +11,10 @@ from paddle_moe_dispatch._paddle import paddle
 from paddle_moe_dispatch.distributed.local_ranks import num_gpus
 
 GPU_PLACES = ["gpu", "gpu_plain"] if num_gpus() else []
+# Ranks and examples run in other processes, which must import this checkout too.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+)
 
 
 @pytest.fixture(autouse=True)

@@ -13,11 +13,10 @@ CPU_ONLY = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def output_of(*arguments, cwd=ROOT, **variables):
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
-        env={**os.environ, "PYTHONPATH": path, **variables},
+        env=os.environ | variables,
         capture_output=True,
         text=True,
         timeout=300,

@@ -6,17 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from training_case import needs_fleet
 
 from paddle_moe_dispatch.distributed.local_ranks import run_local_ranks
 
 SCRIPT = str(Path(__file__).parents[1] / "examples" / "train_moe_lm.py")
-
-
-@pytest.fixture(autouse=True)
-def from_this_checkout(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
 
 
 def run(*arguments):
