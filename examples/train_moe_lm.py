@@ -60,7 +60,8 @@ def train(arguments: argparse.Namespace) -> tuple[list[float], dict[str, pmd.Exp
     if size > 1:
         strategy = fleet.DistributedStrategy()
         strategy.hybrid_configs = {"dp_degree": size}
-        fleet.init(is_collective=True, strategy=strategy, log_level="WARN")
+        with pmd.safe_gloo_groups():
+            fleet.init(is_collective=True, strategy=strategy, log_level="WARN")
     group, _ = pmd.expert_groups(arguments.expert_parallel or size)
     paddle.seed(1)
     model = moe_lm.LanguageModel(group=group)

@@ -8,7 +8,7 @@ from ._ops import LIBRARY as _LIBRARY
 from .distributed.all_to_all import moe_a2a_dispatch
 from .distributed.autograd import one_backward_pass
 from .distributed.dispatcher import Dispatcher
-from .distributed.groups import new_group
+from .distributed.groups import new_group, safe_gloo_groups
 from .distributed.handle import Dispatched
 from .distributed.peer_channel import PeerOptions
 from .expert_choice import expert_choice_route
@@ -50,6 +50,7 @@ __all__ = [
     "permute",
     "permute_weights",
     "routemap_digest",
+    "safe_gloo_groups",
     "save_checkpoint",
     "unpermute",
 ]

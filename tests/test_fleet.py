@@ -1,7 +1,9 @@
 """The same seed and global batch give the same losses under fleet on any number of ranks."""
 
+import itertools
 import json
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -66,12 +68,38 @@ def test_other_layouts_are_refused_by_name(tmp_path, job):
     assert (tmp_path / "refused").exists()
 
 
+def test_groups_form_whichever_rank_is_late(tmp_path):
+    run_local_ranks([__file__, "late_ranks", str(tmp_path)], 4, on_gpu=False, timeout=60)
+    assert [(tmp_path / str(rank)).read_text() for rank in range(4)] == [str([6] * 8)] * 4
+
+
 def start_fleet(**degrees):
     fleet = paddle.distributed.fleet
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = degrees
-    fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
+    with pmd.safe_gloo_groups():
+        fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
     return fleet
+
+
+def late_ranks(folder, rank, size):
+    """The others then look for a rank's address while that of its previous group still stands."""
+    create, turns = dist.collective._new_process_group_impl, itertools.cycle(range(size))
+
+    def late(*arguments, **options):
+        time.sleep(0.2 * (next(turns) == rank))
+        return create(*arguments, **options)
+
+    dist.collective._new_process_group_impl = late
+    groups = [start_fleet(dp_degree=size).get_hybrid_communicate_group().get_data_parallel_group()]
+    with pmd.safe_gloo_groups():
+        groups += [dist.new_group() for _ in range(3)]
+        groups += [pmd.new_group(range(size)) for _ in range(4)]
+    assert dist.new_group is dist.collective.new_group
+    sums = [paddle.to_tensor([rank]) for _ in groups]
+    for total, group in zip(sums, groups):
+        dist.all_reduce(total, group=group)
+    (folder / str(rank)).write_text(str([total.item() for total in sums]))
 
 
 def tensor_parallelism(folder, rank, size):
@@ -127,6 +155,5 @@ def train(folder, rank, size):
 if __name__ == "__main__":
     dist = paddle.distributed
     paddle.set_device("cpu")
-    job = {one.__name__: one for one in (train, sharding_v1, tensor_parallelism)}[sys.argv[1]]
-    job(Path(sys.argv[2]), dist.get_rank(), dist.get_world_size())
+    globals()[sys.argv[1]](Path(sys.argv[2]), dist.get_rank(), dist.get_world_size())
     dist.all_reduce(paddle.ones([1]))  # the first rank serves the store, so it leaves last

@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from .._arguments import integer
 from .._paddle import Group, core, paddle
 
 dist = paddle.distributed
-
 
 _group_numbers = itertools.count()
 _stores: list[Any] = []
@@ -35,8 +35,7 @@ def resolve(group: Group | None) -> Group | None:
 def new_group(ranks: Sequence[int]) -> Group:
     """Make a subgroup, like `paddle.distributed.new_group`, that is safe on gloo too.
 
-    Paddle's gloo groups all meet under the same keys of one store, so they hang at random. Here
-    each gets a store of its own. Every rank must call this, for the same groups in the same order.
+    Every rank must call this, for the same groups in the same order.
 
     Args:
         ranks: the members' ranks in the default group.
@@ -55,26 +54,65 @@ def new_group(ranks: Sequence[int]) -> Group:
         raise ValueError(f"ranks is {list(ranks)}; expected distinct ranks, at least one")
     if not dist.is_initialized():
         return Group(-1, -1, members)
-    key = f"paddle_moe_dispatch/group/{next(_group_numbers)}"
-    if len(members) == 1 or dist.get_rank() not in members or dist.get_backend() != "GLOO":
+    with safe_gloo_groups():
         return dist.new_group(members)
-    shared = dist.collective._default_store
-    _stores.append(_own_store(shared, key, members))
-    dist.collective._set_default_store(_stores[-1])
+
+
+@contextmanager
+def safe_gloo_groups() -> Iterator[None]:
+    """Give each gloo group that Paddle makes inside, such as those of `fleet.init`, its own store.
+
+    Paddle's gloo groups all meet under the same keys of one store, so a rank may read an earlier
+    group's address, and hang or fail with "Connection refused". NCCL groups are left as they are.
+
+    Returns:
+        A context manager. Every rank must enter it.
+
+    Examples:
+        >>> import paddle, paddle_moe_dispatch as pmd
+        >>> with pmd.safe_gloo_groups():
+        ...     group = paddle.distributed.new_group([0])  # or fleet.init(...)
+        >>> group.nranks
+        1
+    """
+    outer = dist.new_group
+    dist.new_group = _new_group_with_own_store
     try:
-        return dist.new_group(members)
+        yield
     finally:
-        dist.collective._set_default_store(shared)
+        dist.new_group = outer
 
 
-def _own_store(shared: Any, key: str, members: list[int]) -> Any:
-    """The first member serves it, and tells the others where through the shared store."""
-    if dist.get_rank() != members[0]:
-        host, port = shared.get(key).decode().rsplit(":", 1)
-        return core.TCPStore(host, int(port), False, len(members))
+def _new_group_with_own_store(
+    ranks: Sequence[int] | None = None, backend: str | None = None, *rest: Any, **options: Any
+) -> Group:
+    collective = dist.collective
+    members = sorted(range(dist.get_world_size()) if ranks is None else ranks)
+    key, shared = f"paddle_moe_dispatch/group/{next(_group_numbers)}", collective._default_store
+    is_gloo = (backend or collective._default_backend) == "gloo"
+    if is_gloo and len(members) > 1 and dist.get_rank() in members:
+        is_server = dist.get_rank() == members[0]
+        _stores.append(_serve_store(shared, key) if is_server else _join_store(shared, key))
+        collective._set_default_store(_stores[-1])
+    try:
+        return collective.new_group(ranks, backend, *rest, **options)
+    finally:
+        collective._set_default_store(shared)
+
+
+def _serve_store(shared: Any, key: str) -> Any:
+    """Its address goes into the shared store only once it listens."""
     host = os.environ.get("PADDLE_CURRENT_ENDPOINT", "").rpartition(":")[0] or socket.gethostname()
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        free_port = probe.getsockname()[1]
-    shared.set(key, f"{host}:{free_port}")
-    return core.TCPStore(host, free_port, True, len(members))
+    # Paddle cannot pick a port, and aborts on one that is taken. So this holds one until it binds.
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("", 0))
+        port = holder.getsockname()[1]
+        store = core.TCPStore(host, port, is_master=True, world_size=0)  # waits for nobody
+    shared.set(key, f"{host}:{port}")
+    return store
+
+
+def _join_store(shared: Any, key: str) -> Any:
+    host, port = shared.get(key).decode().rsplit(":", 1)
+    return core.TCPStore(host, int(port), is_master=False, world_size=0)
