@@ -22,8 +22,9 @@ from shapes import TRAINING, Shape, draw_bfloat16, draw_ids
 
 import paddle_moe_dispatch as pmd
 from paddle_moe_dispatch._ops import call
-from paddle_moe_dispatch._paddle import empty, paddle
-from paddle_moe_dispatch.distributed.exchange import Request, plan
+from paddle_moe_dispatch._paddle import paddle
+from paddle_moe_dispatch._tensors import empty
+from paddle_moe_dispatch.distributed.exchange import Plan, Request, Unpacked, plan
 from paddle_moe_dispatch.distributed.header import Headers
 from paddle_moe_dispatch.distributed.peer_channel import InProcessGroup
 from paddle_moe_dispatch.distributed.placement import even_placement
@@ -96,48 +97,38 @@ def time_collective(
     """Its kernels on one stream, without the all-gather and the host's read."""
     placement = even_placement(shape.experts, RANKS)
 
-    def plans() -> list[list[paddle.Tensor]]:
+    def plans() -> list[Plan]:
         return [
             plan(Request(x, None, ids, placement, w), x, host_reads=False) for x, ids, w in inputs
         ]
 
-    words = np.concatenate([one[0].numpy() for one in plans()])
+    words = np.concatenate([one.header.numpy() for one in plans()])
     headers, gathered = Headers(words, RANKS), paddle.to_tensor(words)
     rows = headers.slots.sum(axis=0).reshape(RANKS, -1).sum(axis=1).tolist()
 
     def dispatch() -> Any:
         planned = plans()
-        planes = [(x, None, one[1], w) for (x, _, w), one in zip(inputs, planned)]
+        planes = [(x, None, one.slot_homes, w) for (x, _, w), one in zip(inputs, planned)]
         sent = headers.tokens.sum(axis=1).tolist()
         wires = [
-            call("pmd_exchange_pack", *planes[r], planned[r][2], sent[r])[0] for r in range(RANKS)
+            call("pmd_exchange_pack", *planes[r], planned[r].send_map, sent[r])[0]
+            for r in range(RANKS)
         ]
-        sizes = (shape.experts // RANKS, 1)
-        return planned, [
-            call(
-                "pmd_exchange_unpack",
-                wire,
-                *planes[r],
-                gathered,
-                None,
-                shape.experts,
-                RANKS,
-                r,
-                *sizes,
-                rows[r],
-            )
-            for r, wire in enumerate(copy_across(wires, headers.tokens))
-        ]
+        unpacked = []
+        for r, wire in enumerate(copy_across(wires, headers.tokens)):
+            inputs_there = (wire, *planes[r], gathered, None)
+            sizes = (shape.experts, RANKS, r, shape.experts // RANKS, 1, rows[r])
+            unpacked.append(Unpacked(*call("pmd_exchange_unpack", *inputs_there, *sizes)))
+        return planned, unpacked
 
     streams = [paddle.device.Stream()]
     out_us, [(planned, arrived)] = time_graphs([dispatch], streams)
 
     def combine() -> Any:
-        back = copy_across(
-            [gather(one[0], one[3], one[6], one[2]) for one in arrived], headers.tokens.T
-        )
+        sums = [gather(one.rows, one.row_map, one.expert_indices, one.weights) for one in arrived]
         return [
-            gather(part, one[2], one[3][: part.shape[0]], None) for part, one in zip(back, planned)
+            gather(part, one.send_map, one.send_ranks[: part.shape[0]], None)
+            for part, one in zip(copy_across(sums, headers.tokens.T), planned)
         ]
 
     home_us, [outs] = time_graphs([combine], streams)

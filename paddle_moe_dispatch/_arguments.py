@@ -63,6 +63,11 @@ def rows_and_scale(value: Any, name: str) -> tuple[paddle.Tensor, paddle.Tensor 
     return rows, scale
 
 
+def paired(rows: paddle.Tensor, scales: paddle.Tensor, given: paddle.Tensor | None) -> Rows:
+    """An operator's rows, with its scales if it was `given` any. If not, those are a stand-in."""
+    return rows if given is None else (rows, scales)
+
+
 def can_have_gradient(rows: paddle.Tensor) -> bool:
     return dtype_name(rows.dtype) in {
         *("float16", "bfloat16", "float32", "float64"),

@@ -10,6 +10,7 @@ from typing import Any
 from . import _paddle
 from ._build.cache import ensure_library
 from ._paddle import paddle
+from ._tensors import plain
 
 LIBRARY = ensure_library()
 _paddle.load_operators(str(LIBRARY))
@@ -46,13 +47,11 @@ def _without_false_gradient(value: Any) -> Any:
 
 def run_procedure(name: str, *arguments: Any) -> list[paddle.Tensor]:
     """Run one of the library's functions that have state. Autograd sees nothing of it."""
-    plain = tuple(
-        one.detach().contiguous()
-        if isinstance(one, paddle.Tensor) and not one.is_contiguous()
-        else one
+    contiguous = tuple(
+        plain(one) if isinstance(one, paddle.Tensor) and not one.is_contiguous() else one
         for one in arguments
     )
-    return list(_direct.run_procedure(name, plain))
+    return list(_direct.run_procedure(name, contiguous))
 
 
 @_paddle.untraced
@@ -62,10 +61,10 @@ def constant(tensor: paddle.Tensor) -> paddle.Tensor:
     return tensor
 
 
-def force_plain_kernels(plain: bool) -> None:
+def force_plain_kernels(forced: bool) -> None:
     """Make Hopper and later GPUs run the code that older ones do."""
     if paddle.is_compiled_with_cuda():
-        ctypes.CDLL(str(LIBRARY)).pmd_force_plain_kernels(int(plain))
+        ctypes.CDLL(str(LIBRARY)).pmd_force_plain_kernels(int(forced))
 
 
 if os.environ.get("PADDLE_MOE_DISPATCH_PLAIN") == "1":

@@ -1,15 +1,15 @@
-"""Paddle itself, and all that this package takes from its internals or that differs by version."""
+"""Paddle itself, and what differs between its versions."""
 
 from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 # Paddle 2.6 exports its own zlib, and can crash if this module is loaded after it.
-import numpy.random
+import numpy.random  # noqa: F401
 
 try:
     import paddle
@@ -126,51 +126,18 @@ def _eager_placeholder() -> paddle.Tensor:
     return paddle._C_ops.empty([0, 0, 0], paddle.float32, paddle.CPUPlace())
 
 
-def empty(shape: Sequence[int], dtype: Any, place: Any) -> paddle.Tensor:
-    """Uninitialised memory on `place`. Autograd drops a tensor that has none, even of no rows."""
-    tensor: paddle.Tensor = paddle._C_ops.empty([size or 1 for size in shape], dtype, place)
-    return tensor if all(shape) else tensor[tuple(slice(size) for size in shape)]
-
-
-class _ReshapeNothing(paddle.autograd.PyLayer):
-    @staticmethod
-    def forward(ctx: Any, tensor: paddle.Tensor, shape: list[int]) -> paddle.Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.like = (list(tensor.shape), tensor.dtype, tensor.place)
-        return empty(shape, tensor.dtype, tensor.place)
-
-    @staticmethod
-    def backward(ctx: Any, _: paddle.Tensor | None) -> paddle.Tensor:
-        return empty(*ctx.like)
-
-
-def reshape(tensor: paddle.Tensor, shape: list[Any]) -> paddle.Tensor:
-    """Paddle 2.6 refuses some shapes with a 0 in them, and loses the gradient of the others."""
-    if paddle.in_dynamic_mode() and 0 in shape:
-        return _ReshapeNothing.apply(tensor, shape)
-    return tensor.reshape(shape)
-
-
-def zeros(shape: Sequence[int], dtype: Any, place: Any) -> paddle.Tensor:
-    """Zeros by a copy, which needs none of Paddle's kernels."""
-    if 0 in shape:
-        return empty(shape, dtype, place)
-    name = dtype_name(dtype).replace("bfloat16", "uint16")  # which Paddle reads as bfloat16
-    return paddle.to_tensor(numpy.zeros(list(shape), name), place=place)
-
-
-def tensor_beside(values: Any, other: paddle.Tensor) -> paddle.Tensor:
-    """A NumPy array as a tensor on the place of `other`, or as a constant of a static program."""
-    if paddle.in_dynamic_mode():
-        return paddle.to_tensor(values, place=other.place)
-    return paddle.assign(values)
-
-
-def row_view(tensor: paddle.Tensor, begin: int, end: int) -> paddle.Tensor:
-    """At least one row of a contiguous tensor, on the same memory."""
-    view = tensor[begin:end]
-    # Indexing copies where FLAGS_use_stride_kernel is off. `_slice` leaks a little in Paddle 3.3.
-    return view if view._is_shared_buffer_with(tensor) else tensor._slice(begin, end)
+@contextmanager
+def without_amp() -> Iterator[None]:
+    """`auto_cast(enable=False)` without its setting up of lists, and in 2.6's static mode too."""
+    state = getattr(core, "_get_amp_attrs", framework._dygraph_tracer)()
+    if state is None:
+        yield
+        return
+    level, state._amp_level = state._amp_level, core.AmpLevel.O0
+    try:
+        yield
+    finally:
+        state._amp_level = level
 
 
 def current_place() -> Any:

@@ -8,7 +8,8 @@ import numpy as np
 
 from . import _arguments as check
 from ._ops import call, constant
-from ._paddle import paddle, tensor_beside, untraced
+from ._paddle import paddle, untraced
+from ._tensors import tensor_beside
 
 
 @untraced

@@ -39,7 +39,7 @@ def permute(x: SameRows, route: Route) -> SameRows:
     """
     rows, scale = check.rows_and_scale(x, "x")
     y, y_scale = call("pmd_permute", rows, scale, _route(route).row_map, route.expert_indices)
-    return cast(SameRows, y if scale is None else (y, y_scale))
+    return cast(SameRows, check.paired(y, y_scale, scale))
 
 
 @untraced
@@ -99,8 +99,6 @@ def unpermute(
         >>> pmd.unpermute(y, route, paddle.to_tensor([[0.5, 0.25], [1.0, 9.0]])).tolist()
         [[17.5], [20.0]]
     """
-    if float8_format not in (None, "e4m3", "e5m2"):
-        raise ValueError(f"float8_format is {float8_format!r}; expected 'e4m3' or 'e5m2'")
     return gather(
         y,
         _route(route).row_map,
@@ -113,8 +111,12 @@ def unpermute(
     )
 
 
-def default_float8_format(rows: paddle.Tensor) -> str:
-    return "e4m3" if not HAS_FLOAT8 and dtype_name(rows.dtype) == "uint8" else ""
+def float8_attribute(rows: paddle.Tensor, float8_format: str | None) -> str:
+    """How the gather should read uint8 rows. Empty leaves it to their dtype."""
+    if float8_format not in (None, "e4m3", "e5m2"):
+        raise ValueError(f"float8_format is {float8_format!r}; expected 'e4m3' or 'e5m2'")
+    is_float8 = not HAS_FLOAT8 and dtype_name(rows.dtype) == "uint8"
+    return float8_format or ("e4m3" if is_float8 else "")
 
 
 def gather(
@@ -130,7 +132,7 @@ def gather(
 ) -> paddle.Tensor:
     """`unpermute`, for callers that hold a row map and no `Route`."""
     rows, scale = check.rows_and_scale(y, "y")
-    float8_format = float8_format or default_float8_format(rows)
+    float8_format = float8_attribute(rows, float8_format)
     is_plain = weights is None and bias is None and residual is None and scale is None
     if is_plain and not float8_format and check.can_have_gradient(rows):
         return call("pmd_sum_rows", rows, row_map, indices)[0]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from . import _arguments as check
 from ._ops import call, constant
 from ._paddle import paddle, untraced
+from ._tensors import read
 
 
 @dataclass(eq=False)
@@ -44,7 +45,7 @@ class Route:
         """
         if not paddle.in_dynamic_mode():
             raise RuntimeError("route.check() reads on the host, so it cannot be traced")
-        status = self.status.numpy().tolist()
+        status = read(self.status).tolist()
         problem = invalid_id_message(status, self.row_map.shape[1], self.tokens_per_expert.shape[0])
         if problem:
             raise ValueError(problem)
@@ -62,8 +63,8 @@ def invalid_id_message(status: Sequence[int], top_k: int, num_experts: int) -> s
     if not num_invalid:
         return None
     return (
-        f"expert_idx[{slot // top_k}, {slot % top_k}] is {value}; expected -1 or an expert from 0"
-        f" to {num_experts - 1} (invalid ids: {num_invalid})"
+        f"expert_idx is {value} at token {slot // top_k}, slot {slot % top_k}; expected -1 or an"
+        f" expert from 0 to {num_experts - 1} (invalid ids: {num_invalid})"
     )
 
 

@@ -4,6 +4,7 @@ A GPU build of Paddle that has no code for the GPU at hand still runs this packa
 the tests use none of Paddle's unless they ask `builtins_work`.
 """
 
+import contextlib
 import ctypes
 import functools
 
@@ -11,7 +12,7 @@ import numpy as np
 import reference as ref
 
 import paddle_moe_dispatch as pmd
-from paddle_moe_dispatch._paddle import HAS_FLOAT8, dtype_name, paddle
+from paddle_moe_dispatch._paddle import HAS_FLOAT8, core, dtype_name, framework, paddle
 
 ROUTE_FIELDS = ["row_map", "tokens_per_expert", "expert_offsets", "expert_indices", "num_dropped"]
 
@@ -41,6 +42,19 @@ def offset_tensor(values, offset, dtype=None):
     """Contiguous, but `offset` elements into its allocation."""
     flat = tensor(np.concatenate([np.zeros(offset, values.dtype), values.ravel()]), dtype)
     return flat._slice(offset, offset + values.size).reshape(values.shape)
+
+
+@contextlib.contextmanager
+def forced_amp(level, dtype):
+    """What `auto_cast(use_promote=False)` sets on a GPU. On the CPU it turns itself off."""
+    tracer = framework._dygraph_tracer()
+    before = tracer._amp_level, tracer._amp_dtype, tracer._use_promote
+    tracer._amp_level, tracer._amp_dtype = getattr(core.AmpLevel, level), dtype
+    tracer._use_promote = False
+    try:
+        yield
+    finally:
+        tracer._amp_level, tracer._amp_dtype, tracer._use_promote = before
 
 
 def poison(*sizes):

@@ -100,9 +100,12 @@ def scenario_strided_input(world):
     if builtins_work():
         ids, owners = draw(world), np.arange(3 * world.size) // 3
         xs = [ref.random_values(world.rng, (len(one), 6), "float32") for one in ids]
-        x, own_ids = tensor(xs[world.rank].T).T, tensor(ids[world.rank].T).T
-        y, _ = pmd.moe_a2a_dispatch(x, own_ids, len(owners))
-        assert_bits(y, ref.all_to_all(xs, ids, owners, world.rank)[0])
+        base = tensor(xs[world.rank].T)
+        x, own_ids = base.T, tensor(ids[world.rank].T).T
+        for factor in (1, 2):  # the call must leave `x` a view of its base
+            y, _ = pmd.moe_a2a_dispatch(x, own_ids, len(owners))
+            assert_bits(y, factor * ref.all_to_all(xs, ids, owners, world.rank)[0])
+            base.scale_(2)
 
 
 def scenario_a_refusal_reaches_every_rank(world):
@@ -113,7 +116,11 @@ def scenario_a_refusal_reaches_every_rank(world):
     bad_ids[2, 1] = num_experts
     bytes_and_scale = tensor(x.astype(np.uint8)), tensor(x)
     refusals = [
-        (ValueError, rf"expert_idx\[2, 1\] is {num_experts}", {"expert_idx": tensor(bad_ids)}),
+        (
+            ValueError,
+            rf"expert_idx is {num_experts} at token 2, slot 1",
+            {"expert_idx": tensor(bad_ids)},
+        ),
         (ValueError, "expert_idx has dtype float32", {"expert_idx": tensor(x)}),
         (ValueError, r"x has shape \[2, 4\]", {"x": tensor(x[:2])}),
         (TypeError, "x is of type NoneType", {"x": None}),

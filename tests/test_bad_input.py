@@ -60,8 +60,10 @@ VALUE_ERRORS = {
     "expert_idx has shape [3, 1, 1]": lambda: a2a(expert_idx=ones(3, 1, 1, dtype="int32")),
     "0 slots per token; expected 1 to 4096": lambda: a2a(expert_idx=ones(3, 0, dtype="int32")),
     "4097 slots per token": lambda: a2a(expert_idx=ones(3, 4097, dtype="int32")),
-    "expert_idx[1, 0] is 3; expected -1 or an expert from 0 to 2": lambda: a2a(num_experts=3),
-    "expert_idx[2] is 4": lambda: a2a(expert_idx=tensor(np.array([0, 1, 4]))),
+    "expert_idx is 3 at token 1, slot 0; expected -1 or an expert from 0 to 2": lambda: a2a(
+        num_experts=3
+    ),
+    "expert_idx is 4 at token 2, slot 0": lambda: a2a(expert_idx=tensor(np.array([0, 1, 4]))),
     "num_experts is 0; expected 1 to 4096": lambda: a2a(num_experts=0),
     "num_experts is 4097": lambda: a2a(num_experts=4097),
     "expected float8 beside a scale": lambda: a2a(x=(ones(3, 8), ones(3, 1))),
@@ -78,7 +80,7 @@ VALUE_ERRORS = {
     "priority has dtype int64": lambda: digest(capacity=1, priority=ids()),
     "max_rows is 2147483648": lambda: digest(max_rows=2**31),
     "expected a multiple of the number of ranks, 3": lambda: pmd.dispatch_layout(ids(), 4, 3),
-    "expert_idx[1, 0] is 3": lambda: pmd.dispatch_layout(ids(), 2, 2),
+    "expert_idx is 3 at token 1, slot 0": lambda: pmd.dispatch_layout(ids(), 2, 2),
     "x has shape [5, 8]": lambda: pmd.permute(ones(5, 8), route()),
     "weights has shape [2, 3]": lambda: pmd.permute_weights(ones(2, 3), route()),
     "weights has dtype int64": lambda: pmd.permute_weights(ids(), route()),

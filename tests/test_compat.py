@@ -90,7 +90,7 @@ def test_tokens_per_expert_places_the_experts_and_may_not_lose_tokens(place):
         moe_permute(x, None, ids, probs, 2, [1, 2], 1)
     with pytest.raises(ValueError, match="tokens_per_expert has 1 counts; expected 2"):
         moe_permute(x, None, ids, probs, 2, [3], 1)
-    with pytest.raises(ValueError, match=r"expert_routemap_topk\[1, 0\] is 1"):
+    with pytest.raises(ValueError, match=r"expert_routemap_topk is 1 at token 1, slot 0"):
         moe_permute(x, None, ids, probs, 1, [3], 1)
 
 

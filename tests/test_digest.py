@@ -80,7 +80,9 @@ def test_an_invalid_id_is_named(place, rng, num_tokens, value):
     ids = ref.random_ids(rng, num_tokens, 4, 256)
     ids[num_tokens // 2, 3] = value
     ids[-1, 1] = 999
-    message = rf"expert_idx\[{num_tokens // 2}, 3\] is {value}; .* to 255 \(invalid ids: 2\)"
+    message = (
+        rf"expert_idx is {value} at token {num_tokens // 2}, slot 3; .* to 255 \(invalid ids: 2\)"
+    )
     with pytest.raises(ValueError, match=message):
         pmd.routemap_digest(tensor(ids), 256)
 

@@ -113,6 +113,29 @@ def scenario_weights_first_read_under_no_grad(world):
     assert not sent.weights.stop_gradient
 
 
+def scenario_weights_read_again_after_the_backward_pass(world):
+    case = Case(world)
+    sent, leaves = case.dispatch()
+    case.combine(sent, leaves)
+    assert_bits(sent.weights, case.row_weights())
+    assert sent.weights.stop_gradient == (world.size > 1 or hasattr(world, "options"))
+
+
+def scenario_a_handle_refuses_other_rows(world):
+    case = Case(world)
+    sent, leaves = case.dispatch()
+    num_rows, num_tokens = sent.tokens.shape[0], len(case.ids[world.rank])
+    with pytest.raises(
+        ValueError, match=rf"y has shape \[{num_rows + 1}, 4\]; .*\[{num_rows}, any"
+    ):
+        case.dispatcher.combine(tensor(np.ones((num_rows + 1, 4), np.float32)), sent.handle)
+    with pytest.raises(ValueError, match=rf"expected the handle's \[{num_tokens}\]"):
+        case.dispatcher.dispatch(tensor(np.ones((num_tokens + 1, 4))), handle=sent.handle)
+    with pytest.raises(TypeError, match="handle is of type Dispatched"):
+        case.dispatcher.combine(sent.tokens, sent)
+    case.combine(sent, leaves)
+
+
 def scenario_one_backward_pass_over_graphs_of_unlike_depth(world):
     case = Case(world, weights=False)
     ids, slots = tensor(case.ids[world.rank]), (case.ids[world.rank] >= 0).sum(axis=1)
@@ -190,6 +213,19 @@ def scenario_float8_training_by_hand(world):
     rows = [ref.narrow(case.arrived(values, rank), "bfloat16") for rank in range(world.size)]
     out = case.dispatcher.combine(sent.tokens, sent.handle, weighted=False)
     assert_bits(out, case.summed(rows, "bfloat16"))
+
+
+def scenario_float8_rows_held_as_bytes(world):
+    case = Case(world, weights=False)
+    sent, _ = case.dispatch(frozen={"x"})
+    for dtype in ref.FLOAT8S:
+        ys = [ref.random_values(world.rng, (len(r.expert_indices), 8), dtype) for r in case.routes]
+        out = case.dispatcher.combine(
+            tensor(ys[world.rank]), sent.handle, float8_format=dtype[7:11]
+        )
+        assert_bits(
+            out, case.summed([ref.narrow(ref.widen(y, dtype), "bfloat16") for y in ys], "bfloat16")
+        )
 
 
 def scenario_refusals(world):

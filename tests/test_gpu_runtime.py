@@ -7,6 +7,8 @@ from support import array, assert_bits, assert_rounded, assert_route, backward, 
 
 import paddle_moe_dispatch as pmd
 from paddle_moe_dispatch._paddle import paddle
+from paddle_moe_dispatch._tensors import read
+from paddle_moe_dispatch.distributed.local_ranks import num_gpus
 
 
 def capture(body):
@@ -19,6 +21,18 @@ def capture(body):
     finally:
         graph.capture_end()
     return graph, results
+
+
+def slow_work():
+    """A function that keeps the current stream busy, long after it returns."""
+    ids, priority = (tensor(np.zeros(2**22, dtype)) for dtype in (np.int32, np.float32))
+    paddle.device.synchronize()  # side streams do not wait for the uploads
+
+    def delay():
+        for _ in range(20):  # one block selects among millions of slots
+            pmd.routemap_digest(ids, 1, capacity=5, priority=priority, max_rows=5)
+
+    return delay
 
 
 @pytest.mark.parametrize("num_tokens", [64, 3000])
@@ -56,7 +70,7 @@ def test_a_graph_replays_on_new_ids(gpu, rng, num_tokens, options):
         route.check()
     ids_tensor.copy_(tensor(np.full_like(ids, 16)), True)
     graph.replay()
-    with pytest.raises(ValueError, match=r"expert_idx\[0, 0\] is 16"):
+    with pytest.raises(ValueError, match=r"expert_idx is 16 at token 0, slot 0"):
         route.check()
     graph.reset()
 
@@ -76,19 +90,36 @@ def test_a_call_that_reads_refuses_capture(gpu):
 def test_a_side_stream_does_not_wait_for_the_default_one(gpu, rng):
     x, ids = rng.random((500, 64), np.float32), ref.random_ids(rng, 500, 4, 16)
     x_tensor, ids_tensor = tensor(x), tensor(ids)
-    busy = tensor(np.zeros((2**22, 1), np.int32))
-    priority = tensor(np.zeros((2**22, 1), np.float32))
+    delay = slow_work()
     default, side = paddle.device.current_stream(), paddle.device.Stream()
     for _ in range(2):  # the first round fills the allocator, which may wait for the device
         paddle.device.synchronize()
-        for _ in range(20):  # one block selects among millions of slots
-            pmd.routemap_digest(busy, 1, capacity=5, priority=priority, max_rows=5)
+        delay()
         with paddle.device.stream_guard(side):
             y, _ = pmd.moe_a2a_dispatch(x_tensor, ids_tensor, 16)
         side.synchronize()
         default_was_busy = not default.query()
     assert default_was_busy
     assert_bits(y, ref.permute(x, ref.digest(ids, 16)))
+
+
+def test_check_waits_for_a_side_stream(gpu):
+    good, bad, delay = tensor(np.array([0, 1])), tensor(np.array([0, 2])), slow_work()
+    with paddle.device.stream_guard(paddle.device.Stream()):
+        pmd.routemap_digest(good, 2, max_rows=2).check()  # its memory is the next route's
+        delay()
+        with pytest.raises(ValueError, match="expert_idx is 2 at token 1"):
+            pmd.routemap_digest(bad, 2, max_rows=2).check()
+
+
+@pytest.mark.skipif(num_gpus() < 2, reason="needs two GPUs")
+def test_results_lie_on_the_inputs_gpu_and_not_the_current_one(gpu, rng):
+    x, ids = rng.random((50, 64), np.float32), ref.random_ids(rng, 50, 4, 16)
+    inputs = [paddle.to_tensor(one, place=paddle.CUDAPlace(1)) for one in (x, ids)]
+    tensor(x).clone()  # makes GPU 0 current again
+    y, counts = pmd.moe_a2a_dispatch(*inputs, 16)
+    assert y.place.gpu_device_id() == counts.place.gpu_device_id() == 1
+    assert_bits(read(y), ref.permute(x, ref.digest(ids, 16)))
 
 
 @pytest.mark.parametrize("top_k", [1, 8])

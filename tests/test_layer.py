@@ -7,10 +7,11 @@ import layer_reference as ref
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from support import memory_in_use, tensor
+from support import forced_amp, memory_in_use, tensor
 
 import paddle_moe_dispatch as pmd
 from paddle_moe_dispatch._paddle import paddle
+from paddle_moe_dispatch.nn.experts import run_experts
 
 H, INNER, E = 12, 10, 16
 GROUPS = {"num_groups": 4, "top_groups": 2}
@@ -137,6 +138,14 @@ def test_padding_and_rows_that_a_transport_leaves_unspecified(rng):
     expected = gradients(plain, x)
     for name, grad in gradients(padded, x).items():
         assert_allclose(grad, expected[name], atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("num_tokens", [0, 5])
+def test_under_amp_busy_and_idle_ranks_return_the_tokens_dtype(rng, num_tokens):
+    x, ids = np.ones((num_tokens, H), np.uint16), np.zeros(num_tokens, np.int32)
+    sent = pmd.Dispatcher(1).dispatch(tensor(x), tensor(ids))
+    with forced_amp("OD", "bfloat16"):
+        assert run_experts([paddle.nn.Identity()], sent, 1).dtype == paddle.bfloat16
 
 
 @pytest.mark.parametrize("shape", [(0,), (0, 3), (2, 0)])

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import paddle_moe_dispatch as pmd
-from paddle_moe_dispatch._paddle import paddle
+from paddle_moe_dispatch._paddle import dtype_name, paddle
 
 H, E = 8, 4
 LAYERS = {
@@ -100,3 +100,16 @@ if __name__ == "__main__":
         prefix, inputs = str(case).rpartition("-")[0], [np.load(case)]
         results = {one.__name__: one(prefix, inputs) for one in (by_jit, by_inference)}
         np.savez(case.with_suffix(".npz"), **results)
+
+
+@pytest.mark.skipif(paddle.__version__ < "3", reason="this Paddle applies AMP after tracing")
+def test_a_traced_router_keeps_float32_logits_under_amp():
+    paddle.enable_static()
+    try:
+        with paddle.static.program_guard(paddle.static.Program(), paddle.static.Program()):
+            router, x = pmd.TopKRouter(H, E, 2), paddle.static.data("x", [3, H])
+            with paddle.amp.auto_cast(dtype="bfloat16"):
+                dtypes = [router._logits(x).dtype, paddle.matmul(x, router.weight).dtype]
+    finally:
+        paddle.disable_static()
+    assert list(map(dtype_name, dtypes)) == ["float32", "bfloat16"]

@@ -56,6 +56,9 @@ for _name in [
     "rows_sent_along_a_handle_have_a_graph_of_their_own",
     "handles_are_kept_and_used_again",
     "float8_training_by_hand",
+    "float8_rows_held_as_bytes",
+    "weights_read_again_after_the_backward_pass",
+    "a_handle_refuses_other_rows",
     "subgroups",
 ]:
     globals()[f"scenario_{_name}"] = _as_with_collectives(_name)
@@ -139,7 +142,7 @@ def scenario_check_reports_on_every_rank(world):
     bad_ids[1, 2] = 99 if world.rank == last else 0
     sent = case.dispatcher.dispatch(x, tensor(bad_ids), weights)
     case.dispatcher.combine(sent.tokens, sent.handle)
-    with pytest.raises(ValueError, match=rf"rank {last}: expert_idx\[1, 2\] is 99"):
+    with pytest.raises(ValueError, match=rf"rank {last}: expert_idx is 99 at token 1, slot 2"):
         sent.check()
 
     tight = Case(peer(world, max_rows=5), routing="one_expert")

@@ -26,9 +26,9 @@ struct TokenRanksArgs {
   int top_k = 0;
   Placement placement;
 
-  int32_t* homes = nullptr;  // [num_tokens, top_k]; -1 where a slot goes nowhere
-  int32_t* ranks = nullptr;  // [num_tokens, MaxRanks()]: distinct, ascending, then -1
-  bool* in_rank = nullptr;   // [num_tokens, num_ranks], optional
+  int32_t* slot_homes = nullptr;  // [num_tokens, top_k]; -1 where a slot goes nowhere
+  int32_t* ranks = nullptr;       // [num_tokens, MaxRanks()]: distinct, ascending, then -1
+  bool* in_rank = nullptr;        // [num_tokens, num_ranks], optional
 
   PMD_HOST_DEVICE int MaxRanks() const { return Min(top_k, placement.num_ranks); }
 };
@@ -46,6 +46,11 @@ struct Header {
   int32_t slots_per_expert[kMaxExperts];
   // Then int32 tokens per rank.
 };
+
+// In int32 words.
+constexpr int kHeaderCountsAt = offsetof(Header, slots_per_expert) / 4;
+constexpr int kHeaderTokensAt = sizeof(Header) / 4;
+PMD_HOST_DEVICE constexpr int HeaderWords(int num_ranks) { return kHeaderTokensAt + num_ranks; }
 
 // Ranks must agree on fields 1 to kSharedFields. Field 0 is nonzero in a refusal.
 constexpr int kSharedFields = 8;

@@ -52,7 +52,7 @@ class PeerChannel {
   void EndRound(const CudaContext& ctx);
   void Barrier(const CudaContext& ctx, const BarrierArgs& args, int64_t timeout_ns) const;
   // Turns rows of a send buffer into rows of the inboxes.
-  void AddressInboxes(const CudaContext& ctx, const PeerRoute* route, const int32_t* row_ranks,
+  void AddressInboxes(const CudaContext& ctx, const PeerRoute* route, const int32_t* send_ranks,
                       int64_t num_slots, int32_t* row_map) const;
   // Waits for the last round, with the host.
   void Drain() const;

@@ -75,8 +75,7 @@ Slots SlotsOf(const Tensor& expert_idx) {
   const Shape shape = expert_idx.shape();
   PMD_REQUIRE(shape.size() == 1 || shape.size() == 2, "expert_idx has shape ", ShapeText(shape),
               "; expected [T, K] or [T]");
-  const bool is_flat = shape.size() == 1;
-  return {ids, shape[0], CheckedTopK("expert_idx", shape[0], is_flat ? 1 : shape[1]), is_flat};
+  return {ids, shape[0], CheckedTopK("expert_idx", shape[0], shape.size() == 1 ? 1 : shape[1])};
 }
 
 void RequirePerSlot(const Tensor& tensor, const char* name, int64_t num_tokens, int top_k) {

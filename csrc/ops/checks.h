@@ -50,7 +50,6 @@ struct Slots {
   Integers ids;
   int64_t num_tokens;
   int top_k;
-  bool is_flat;
 
   int64_t size() const { return num_tokens * top_k; }
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <new>
+#include <optional>
 #include <stdexcept>
 
 #include "kernels/runtime.h"
@@ -16,6 +17,9 @@ class Device {
     PMD_REQUIRE(lead.defined() && lead.is_dense_tensor(), name, " must be a dense tensor");
     PMD_REQUIRE(lead.is_cpu() || lead.is_gpu(), name, " is on ", lead.place(),
                 "; expected the CPU or a GPU");
+#ifdef PMD_WITH_CUDA
+    if (lead.is_gpu()) RaisingAsPaddle([&] { guard_.emplace(lead.place().GetDeviceId()); });
+#endif
   }
 
   // An optional input that is absent passes.
@@ -34,21 +38,26 @@ class Device {
   // Calls `body` with a CpuContext or a CudaContext.
   template <typename Body>
   void Run(Body body) const {
-    // Paddle's allocator reuses memory in stream order, so scratch may be freed once work is
-    // queued.
+    // Paddle reuses memory in stream order, so scratch may be freed once the work is queued.
     Tensors scratch;
     const Context base{[&](size_t bytes) {
       return scratch.emplace_back(Empty({static_cast<int64_t>(bytes)}, DataType::UINT8)).data();
     }};
-    try {
+    RaisingAsPaddle([&] {
       if (lead_.is_cpu()) return body(CpuContext{base});
 #ifdef PMD_WITH_CUDA
-      const int device = lead_.place().GetDeviceId();
-      const CudaDeviceGuard guard(device);
-      body(CudaContext{base, device, StreamOf(lead_)});
+      body(CudaContext{base, lead_.place().GetDeviceId(), StreamOf(lead_)});
 #else
       throw std::runtime_error("these operators were built without CUDA");
 #endif
+    });
+  }
+
+ private:
+  template <typename Body>
+  static void RaisingAsPaddle(Body body) {
+    try {
+      body();
     } catch (const std::runtime_error& error) {
       RaiseRuntimeError(error.what());
     } catch (const std::logic_error& error) {
@@ -58,9 +67,12 @@ class Device {
     }
   }
 
- private:
   const Tensor& lead_;
   const char* name_;
+#ifdef PMD_WITH_CUDA
+  // Paddle allocates on the thread's current GPU, whichever one the place names.
+  std::optional<CudaDeviceGuard> guard_;
+#endif
 };
 
 }  // namespace pmd

@@ -100,11 +100,6 @@ Tensors LocalDispatch(const Tensor& x, const Tensor& scale, const Tensor& expert
   return {rows[0], rows[1], route[0], route[1], route[2], route[3], route[4], read};
 }
 
-Tensors LocalDispatchGrad(const Tensor& row_map, const Tensor& y_grad) {
-  RequireRetained(row_map);
-  return {SumRows(y_grad, row_map)};
-}
-
 Shapes DigestShapes(const Shape& expert_idx, const MaybeShape&, const MaybeShape&,
                     int64_t num_experts, int64_t padding_alignment, int64_t capacity,
                     bool pad_to_capacity, int64_t max_rows) {
@@ -145,4 +140,4 @@ PD_BUILD_OP(pmd_local_dispatch)
 PD_BUILD_GRAD_OP(pmd_local_dispatch)
     .Inputs({"RowMap", paddle::Grad("Y")})
     .Outputs({paddle::Grad("X")})
-    .SetKernelFn(PD_KERNEL(pmd::LocalDispatchGrad));
+    .SetKernelFn(PD_KERNEL(pmd::ScatterRowsGrad));

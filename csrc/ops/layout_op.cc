@@ -10,15 +10,15 @@ namespace {
 // Finds each token's ranks, then digests those as if they were expert ids. That counts the tokens
 // for each rank, and gives each its rows in a send buffer.
 template <typename Ctx>
-void DigestRanks(const Ctx& ctx, TokenRanksArgs args, int32_t* counts, int32_t* row_map = nullptr,
-                 int32_t* row_ranks = nullptr) {
+void DigestRanks(const Ctx& ctx, TokenRanksArgs args, int32_t* counts, int32_t* send_map = nullptr,
+                 int32_t* send_ranks = nullptr) {
   const int64_t num_slots = args.num_tokens * args.MaxRanks();
   args.ranks = ctx.template Scratch<int32_t>(num_slots);
   TokenRanks(ctx, args);
   DigestArgs by_rank{{args.ranks}, static_cast<uint32_t>(num_slots), args.placement.num_ranks};
-  by_rank.row_map = row_map;
+  by_rank.row_map = send_map;
   by_rank.counts = counts;
-  by_rank.expert_indices = row_ranks;
+  by_rank.expert_indices = send_ranks;
   by_rank.max_rows = num_slots;
   AttachScratch(ctx, by_rank);
   Digest(ctx, by_rank);
@@ -35,7 +35,7 @@ Tensors DispatchLayout(const Tensor& expert_idx, int64_t num_experts, int64_t nu
   device.Run([&](auto ctx) {
     AttachScratch(ctx, by_expert);
     TokenRanksArgs ranks{slots.ids, by_expert.row_map, slots.num_tokens, slots.top_k, placement};
-    ranks.homes = ctx.template Scratch<int32_t>(slots.size());
+    ranks.slot_homes = ctx.template Scratch<int32_t>(slots.size());
     ranks.in_rank = DataOf<bool>(in_rank);
     DigestAndRead(ctx, by_expert, slots,
                   [&] { DigestRanks(ctx, ranks, DataOf<int32_t>(per_rank)); });
@@ -67,8 +67,8 @@ Tensors ExchangePlan(const Tensor& x, const Tensor& scale, const Tensor& expert_
 
   const Tensor header = device.Empty({HeaderWords(num_ranks)}), num_dropped = device.Empty({1});
   const Tensor slot_homes = device.Empty({slots.num_tokens, slots.top_k});
-  const Tensor row_map = device.Empty({slots.num_tokens, ranks.MaxRanks()});
-  const Tensor row_ranks = device.Empty({row_map.numel()});
+  const Tensor send_map = device.Empty({slots.num_tokens, ranks.MaxRanks()});
+  const Tensor send_ranks = device.Empty({send_map.numel()});
   HeaderArgs finish{
       {}, DataOf<int32_t>(num_dropped), by_expert.num_experts, DataOf<Header>(header)};
   std::copy(fields.begin(), fields.end(), finish.fields);
@@ -84,12 +84,12 @@ Tensors ExchangePlan(const Tensor& x, const Tensor& scale, const Tensor& expert_
     Digest(ctx, by_expert);
     if (priorities) ApplyPriority(ctx, by_expert, priorities);
     ranks.row_map = by_expert.row_map;
-    ranks.homes = DataOf<int32_t>(slot_homes);
-    DigestRanks(ctx, ranks, reinterpret_cast<int32_t*>(finish.header + 1), DataOf<int32_t>(row_map),
-                DataOf<int32_t>(row_ranks));
+    ranks.slot_homes = DataOf<int32_t>(slot_homes);
+    DigestRanks(ctx, ranks, reinterpret_cast<int32_t*>(finish.header + 1),
+                DataOf<int32_t>(send_map), DataOf<int32_t>(send_ranks));
     FinishHeader(ctx, finish);
   });
-  return {header, slot_homes, row_map, row_ranks, num_dropped};
+  return {header, slot_homes, send_map, send_ranks, num_dropped};
 }
 
 }  // namespace
@@ -107,7 +107,7 @@ PD_BUILD_OP(pmd_dispatch_layout)
 PD_BUILD_OP(pmd_exchange_plan)
     .Inputs({"X", paddle::Optional("Scale"), "ExpertIdx", paddle::Optional("Weights"),
              paddle::Optional("Priority"), paddle::Optional("Homes")})
-    .Outputs({"Header", "SlotHomes", "RowMap", "RowRanks", "NumDropped"})
+    .Outputs({"Header", "SlotHomes", "SendMap", "SendRanks", "NumDropped"})
     .Attrs({"num_experts: int64_t", "num_ranks: int64_t", "capacity: int64_t",
             "fields: std::vector<int>", "host_reads: bool"})
     .SetKernelFn(PMD_FORWARD_KERNEL(pmd::ExchangePlan));

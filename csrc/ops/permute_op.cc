@@ -12,11 +12,6 @@ Dtypes PermuteDtypes(DataType x, const MaybeDtype& scale, DataType, DataType) {
   return {x, scale ? *scale : DataType::FLOAT32};
 }
 
-Tensors PermuteGrad(const Tensor& row_map, const Tensor& y_grad) {
-  RequireRetained(row_map);
-  return {SumRows(y_grad, row_map)};
-}
-
 Shapes PermuteGradShapes(const Shape& row_map, const Shape& y_grad) {
   return {{Dim(row_map, 0), Dim(y_grad, 1)}};
 }
@@ -103,7 +98,7 @@ PD_BUILD_OP(pmd_permute)
 PD_BUILD_GRAD_OP(pmd_permute)
     .Inputs({"RowMap", paddle::Grad("Y")})
     .Outputs({paddle::Grad("X")})
-    .SetKernelFn(PD_KERNEL(pmd::PermuteGrad))
+    .SetKernelFn(PD_KERNEL(pmd::ScatterRowsGrad))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::PermuteGradShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::PermuteGradDtypes));
 
@@ -132,6 +127,6 @@ PD_BUILD_OP(pmd_digest_permute)
 PD_BUILD_GRAD_OP(pmd_digest_permute)
     .Inputs({"RowMap", paddle::Grad("Y")})
     .Outputs({paddle::Grad("X")})
-    .SetKernelFn(PD_KERNEL(pmd::PermuteGrad))
+    .SetKernelFn(PD_KERNEL(pmd::ScatterRowsGrad))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::PermuteGradShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::PermuteGradDtypes));

@@ -6,8 +6,6 @@
 
 namespace pmd {
 
-inline int64_t HeaderWords(int64_t num_ranks) { return sizeof(Header) / 4 + num_ranks; }
-
 // Without `homes`, each rank owns an equal run of the experts.
 inline Placement PlacementOf(const Device& device, const Tensor& homes, int64_t num_experts,
                              int64_t num_ranks) {

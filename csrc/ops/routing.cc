@@ -28,10 +28,11 @@ Floats SetCapacity(DigestArgs& args, const Slots& slots, int64_t capacity, const
 
 void RequireValid(const DigestStatus& status, const Slots& slots, int num_experts) {
   const int64_t slot = status.first_invalid_slot;
-  PMD_REQUIRE(status.num_invalid == 0, "expert_idx[",
-              slots.is_flat ? Text(slot) : Text(slot / slots.top_k, ", ", slot % slots.top_k),
-              "] is ", status.first_invalid_id, "; expected -1 or an expert from 0 to ",
-              num_experts - 1, " (invalid ids: ", status.num_invalid, ")");
+  // route.py says the same where the status is read later, or by another rank.
+  PMD_REQUIRE(status.num_invalid == 0, "expert_idx is ", status.first_invalid_id, " at token ",
+              slot / slots.top_k, ", slot ", slot % slots.top_k,
+              "; expected -1 or an expert from 0 to ", num_experts - 1,
+              " (invalid ids: ", status.num_invalid, ")");
   PMD_REQUIRE(status.rows_needed <= kMaxRows,
               "padding_alignment makes 2^31 rows or more; expected fewer");
 }
@@ -59,10 +60,14 @@ Slots RequireDispatchInputs(const Device& device, const Tensor& x, const Tensor&
   return slots;
 }
 
-Tensor RowsLike(const Device& device, const Tensor& like, int64_t num_rows) {
+Tensor Absent() {
   // Never freed, since Paddle's allocator may be gone by the time that statics are.
   static const Tensor* const absent = new Tensor(Allocate({0}, DataType::FLOAT32, phi::CPUPlace()));
-  if (!like.defined()) return *absent;
+  return *absent;
+}
+
+Tensor RowsLike(const Device& device, const Tensor& like, int64_t num_rows) {
+  if (!like.defined()) return Absent();
   return device.Empty({num_rows, like.shape()[1]}, like.dtype());
 }
 
@@ -96,6 +101,11 @@ Tensor SumRows(const Tensor& y, const Tensor& row_map) {
   const Tensor out = RowsLike(device, y, args.map.num_tokens);
   device.Run([&](auto ctx) { Gather(ctx, args, DataOf(out)); });
   return out;
+}
+
+Tensors ScatterRowsGrad(const Tensor& row_map, const Tensor& y_grad) {
+  RequireRetained(row_map);
+  return {SumRows(y_grad, row_map)};
 }
 
 }  // namespace pmd

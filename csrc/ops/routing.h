@@ -54,13 +54,17 @@ inline Plane PlaneOf(const Tensor& from, const Tensor& to) {
   return Plane::Dense(DataOf(from), DataOf(to), RowBytes(from));
 }
 
-// `num_rows` rows like those of `like`, or an empty vector if that is absent.
+// The result for an input that was not given: an empty vector.
+Tensor Absent();
+
+// `num_rows` rows like those of `like`, or Absent().
 Tensor RowsLike(const Device& device, const Tensor& like, int64_t num_rows);
 
 // The scatter and the plain gather as whole operators. Each is the other's gradient.
 Tensors ScatterRows(const Tensor& x, const Tensor& scale, const Tensor& row_map,
                     const Tensor& expert_indices);
 Tensor SumRows(const Tensor& y, const Tensor& row_map);
+Tensors ScatterRowsGrad(const Tensor& row_map, const Tensor& y_grad);
 
 // For shape inference, which must not fail on a shape that the kernel will refuse.
 inline int64_t Dim(const Shape& shape, size_t axis, int64_t otherwise = kAny) {

@@ -57,8 +57,8 @@ Arrival::Arrival(const Device& device, const Wire& wire, const Tensor& headers,
 
   y_ = RowsLike(device, wire.x, num_rows);
   y_scale_ = RowsLike(device, wire.scale, num_rows);
-  weights_ = wire.weights.defined() ? device.Empty({num_tokens, top_k}, wire.weights.dtype())
-                                    : RowsLike(device, wire.weights, 0);
+  weights_ =
+      wire.weights.defined() ? device.Empty({num_tokens, top_k}, wire.weights.dtype()) : Absent();
   local_ids_ = device.Empty({num_tokens, top_k});
   row_map_ = device.Empty({num_tokens, top_k});
   indices_ = device.Empty({num_rows});

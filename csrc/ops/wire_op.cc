@@ -7,11 +7,11 @@ namespace pmd {
 namespace {
 
 Tensors Pack(const Tensor& x, const Tensor& scale, const Tensor& slot_homes, const Tensor& weights,
-             const Tensor& row_map, int64_t num_rows) {
+             const Tensor& send_map, int64_t num_rows) {
   const Device device(x, "x");
-  device.RequireHere(row_map, "row_map");
+  device.RequireHere(send_map, "send_map");
   const Wire wire(device, x, scale, slot_homes, weights);
-  const RowMap map = RowMapOf(row_map, Tensor(), num_rows);
+  const RowMap map = RowMapOf(send_map, Tensor(), num_rows);
   const Tensor tokens = device.Empty({num_rows, wire.stride}, DataType::UINT8);
   device.Run([&](auto ctx) { Scatter(ctx, wire.Packing(map, DataOf<char>(tokens))); });
   return {tokens};
@@ -36,7 +36,7 @@ Tensors Unpack(const Tensor& tokens, const Tensor& x, const Tensor& scale, const
 }  // namespace pmd
 
 PD_BUILD_OP(pmd_exchange_pack)
-    .Inputs({"X", paddle::Optional("Scale"), "SlotHomes", paddle::Optional("Weights"), "RowMap"})
+    .Inputs({"X", paddle::Optional("Scale"), "SlotHomes", paddle::Optional("Weights"), "SendMap"})
     .Outputs({"Wire"})
     .Attrs({"num_rows: int64_t"})
     .SetKernelFn(PMD_FORWARD_KERNEL(pmd::Pack));

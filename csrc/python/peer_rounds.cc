@@ -1,5 +1,5 @@
-// The rounds of the peer transport. Each checks and allocates before its first barrier, so that a
-// refusal never leaves a round half done.
+// The rounds of the peer transport. Each makes its checks and allocates its results before its
+// first barrier, so that a refusal never leaves a round half done.
 #include "kernels/slots.h"
 #include "ops/gather_inputs.h"
 #include "ops/wire.h"
@@ -81,7 +81,7 @@ RowMap FromInbox(const PeerChannel& channel, RowMap map, const Tensor& offsets) 
 // Returns Arrival's results, then the headers and the route.
 Tensors Dispatch(int64_t number, const Tensor& x, const Tensor& scale, const Tensor& slot_homes,
                  const Tensor& weights, const Tensor& header, const Tensor& send_map,
-                 const Tensor& row_ranks, const Tensor& homes, int64_t num_experts,
+                 const Tensor& send_ranks, const Tensor& homes, int64_t num_experts,
                  int64_t num_local_experts, int64_t padding_alignment, int64_t num_rows) {
   const auto user = FindUser(number);
   const PeerChannel& channel = *user->channel;
@@ -102,7 +102,7 @@ Tensors Dispatch(int64_t number, const Tensor& x, const Tensor& scale, const Ten
       wire.Packing(channel.ToInboxes(RowMapOf(send_map, Tensor(), 0), true), nullptr);
   RunRound(device, *user, [&](auto ctx) {
     round.Begin(ctx);
-    channel.AddressInboxes(ctx, round.args.route, DataOf<int32_t>(row_ranks), send_map.numel(),
+    channel.AddressInboxes(ctx, round.args.route, DataOf<int32_t>(send_ranks), send_map.numel(),
                            DataOf<int32_t>(send_map));
     Scatter(ctx, packing);
     round.Flip(ctx);

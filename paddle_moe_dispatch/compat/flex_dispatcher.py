@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from .. import _arguments as check
-from .._paddle import empty, paddle
+from .._paddle import paddle
+from .._tensors import empty, reshape
 from ..distributed.dispatcher import Dispatcher
 from ..distributed.groups import Group
 from ..distributed.handle import Handle
@@ -72,7 +73,7 @@ class MoEFlexTokenDispatcher:
         if math.prod(check.tensor(probs, "probs").shape) != math.prod(shape):
             raise ValueError(f"probs has shape {list(probs.shape)}; expected [T, E] = {shape}")
         if shape[0]:
-            rows = hidden_states.reshape([-1, width])
+            rows = reshape(hidden_states, [-1, width])
             weights, expert_idx = paddle.topk(probs.reshape(shape), self._top_k)
         else:  # Paddle's kernels fail on no rows
             rows = zeros_after(hidden_states, [0, width])
@@ -101,4 +102,4 @@ class MoEFlexTokenDispatcher:
         out = self._dispatcher.combine(hidden_states, self._handle)
         self._handle = None
         shape = self.hidden_shape
-        return (zeros_after(out, shape) if 0 in shape else out.reshape(shape)), None
+        return (zeros_after(out, shape) if 0 in shape else reshape(out, shape)), None

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _arguments as check
-from .._paddle import dtype_name, paddle, tensor_beside, untraced
+from .._paddle import dtype_name, paddle, untraced
+from .._tensors import read, tensor_beside
 from ..distributed.all_to_all import moe_a2a_dispatch
 from ..distributed.exchange import Request, exchange
 from ..distributed.groups import Group, resolve
@@ -77,7 +78,7 @@ def _read_counts(counts: paddle.Tensor, name: str, num_ranks: int) -> NDArray[np
     """As `[W, L]`."""
     if dtype_name(check.tensor(counts, name).dtype) not in ("int32", "int64"):
         raise ValueError(f"{name} has dtype {dtype_name(counts.dtype)}; expected int64")
-    values = counts.numpy().astype(np.int64)
+    values = read(counts).astype(np.int64)
     if values.size == 0 or values.size % num_ranks or values.min() < 0:
         raise ValueError(
             f"{name} is {values.tolist()}; expected equally many counts for {num_ranks} ranks"
@@ -118,7 +119,10 @@ def _exchange(
     came: NDArray[np.integer]
     if ranks:
         arrival = exchange(ranks, make_request)
-        y, came = arrival.y, arrival.headers.slots[:, arrival.placement.experts_of(rank)]
+        y, came = (
+            arrival.tokens,
+            arrival.headers.slots[:, arrival.request.placement.experts_of(rank)],
+        )
     else:
         request = make_request()
         y = moe_a2a_dispatch(x, request.expert_idx, request.placement.num_experts, group)[0]

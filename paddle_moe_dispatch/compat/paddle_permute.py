@@ -8,7 +8,8 @@ import numpy as np
 
 from .. import _arguments as check
 from .._ops import UNSET, call, constant
-from .._paddle import dtype_name, paddle, tensor_beside, untraced
+from .._paddle import dtype_name, paddle, untraced
+from .._tensors import read, tensor_beside
 from ..permutation import gather, permute_weights
 from ..route import Route, invalid_id_message, routemap_digest
 
@@ -106,7 +107,7 @@ def _route_for_counts(
     if len(counts) != num_experts:
         raise ValueError(f"tokens_per_expert has {len(counts)} counts; expected {num_experts}")
     sizes = [
-        check.integer(n.item() if isinstance(n, paddle.Tensor) else n, "tokens_per_expert", 0)
+        check.integer(read(n).item() if isinstance(n, paddle.Tensor) else n, "tokens_per_expert", 0)
         for n in counts
     ]
     num_rows = sum(-(-size // alignment) * alignment for size in sizes)
@@ -117,7 +118,7 @@ def _route_for_counts(
 
 
 def _require_rows(route: Route, num_experts: int) -> None:
-    status = route.status.numpy().tolist()
+    status = read(route.status).tolist()
     problem = invalid_id_message(status, route.row_map.shape[1], num_experts)
     if problem:
         raise ValueError(problem.replace("expert_idx", "expert_routemap_topk"))

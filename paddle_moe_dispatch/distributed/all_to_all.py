@@ -48,7 +48,7 @@ def moe_a2a_dispatch(
         y, y_scale, counts, _ = call(
             "pmd_digest_permute", rows, scale, ids, check.expert_count(num_experts)
         )
-        return cast(SameRows, y if scale is None else (y, y_scale)), constant(counts)
+        return cast(SameRows, check.paired(y, y_scale, scale)), constant(counts)
 
     arrival = exchange(
         ranks,
@@ -58,5 +58,4 @@ def moe_a2a_dispatch(
             even_placement(check.expert_count(num_experts), ranks.nranks),
         ),
     )
-    moved = arrival.y if arrival.scale is None else (arrival.y, arrival.scale)
-    return cast(SameRows, moved), arrival.recv_counts
+    return cast(SameRows, arrival.tokens), arrival.unpacked.recv_counts

@@ -9,7 +9,8 @@ from contextvars import ContextVar
 from itertools import zip_longest
 from typing import Any
 
-from .._paddle import empty, paddle, zeros
+from .._paddle import paddle
+from .._tensors import empty, zeros
 
 Backward = Callable[[Sequence[paddle.Tensor]], Sequence[paddle.Tensor]]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from .._arguments import Rows, can_have_gradient
+from .._arguments import Rows, can_have_gradient, paired
 from .._ops import call
 from .._paddle import eager_only, paddle
 from ..permutation import gather
@@ -24,19 +24,18 @@ class CollectiveTransport:
     @eager_only
     def dispatch(self, make_request: Callable[[], Request]) -> Dispatched:
         arrival = exchange(self._group, make_request)
-        counts = Counts(
-            arrival.headers.slots.copy(), arrival.headers.dropped.copy(), arrival.placement.owners
-        )
-        handle = Handle(
-            *(arrival.path.row_map, arrival.tokens_per_expert, arrival.expert_offsets),
-            *(arrival.path.expert_indices, arrival.recv_counts, arrival.num_dropped),
-            weights=arrival.slot_weights,
+        request, headers = arrival.request, arrival.headers
+        counts = Counts(headers.slots.copy(), headers.dropped.copy(), request.placement.owners)
+        handle = Handle.after(
+            request,
+            arrival.unpacked,
+            num_dropped=arrival.num_dropped,
             read_counts=lambda: counts,
             rank=self._group.rank,
             path=arrival.path,
             tie=arrival.tie,
         )
-        return Dispatched(arrival.y, arrival.scale, handle)
+        return Dispatched(arrival.tokens, handle)
 
     def close(self) -> None:
         """It holds nothing."""
@@ -47,18 +46,22 @@ class CollectiveTransport:
     ) -> Dispatched:
         require_eager()
         path: Path = handle.path
-        rows, scales = call("pmd_permute", x, scale, path.send_map, path.send_indices())
+        rows, scales = call("pmd_permute", x, scale, path.send_map, path.send_ranks)
         rows, tie = _cross(rows, path.out, path.back, None)
         scales = None if scale is None else path.out(scales)
-        y, y_scale = call("pmd_permute", rows, scales, path.row_map, path.expert_indices)
+        y, y_scale = call("pmd_permute", rows, scales, handle.row_map, handle.expert_indices)
         handle = replace(handle, weights=live_weights(handle), tie=tie)
-        return Dispatched(y, None if scale is None else y_scale, handle)
+        return Dispatched(paired(y, y_scale, scale), handle)
 
     @eager_only
-    def combine(self, y: Rows, handle: Handle, weights: paddle.Tensor | None) -> paddle.Tensor:
+    def combine(
+        self, y: Rows, handle: Handle, weights: paddle.Tensor | None, float8_format: str | None
+    ) -> paddle.Tensor:
         require_eager()
         path: Path = handle.path
-        sums = gather(y, path.row_map, path.expert_indices, weights)
+        sums = gather(
+            y, handle.row_map, handle.expert_indices, weights, float8_format=float8_format
+        )
         return path.sum_over_ranks(_cross(sums, path.back, path.out, handle.tie)[0])
 
 

@@ -7,8 +7,18 @@ from itertools import accumulate
 from typing import Any
 
 from .. import _paddle
-from .._paddle import paddle
+from .._paddle import paddle, without_amp
+from .._tensors import empty, plain, row_view
 from .groups import Group, dist
+
+_SENDABLE = (
+    paddle.uint8,
+    paddle.int32,
+    paddle.float16,
+    paddle.bfloat16,
+    paddle.float32,
+    paddle.float64,
+)
 
 
 def place_of(group: Group) -> Any:
@@ -33,7 +43,7 @@ def require_place(group: Group, tensor: paddle.Tensor, name: str) -> None:
 
 def all_gather(group: Group, part: paddle.Tensor) -> paddle.Tensor:
     """Every rank's vector, end to end."""
-    whole = _paddle.empty([group.nranks * part.shape[0]], part.dtype, part.place)
+    whole = empty([group.nranks * part.shape[0]], part.dtype, part.place)
     dist.stream.all_gather(whole, part, group=group, use_calc_stream=group.backend == "NCCL")
     return whole
 
@@ -42,8 +52,8 @@ def all_to_all(
     group: Group, rows: paddle.Tensor, send_counts: Sequence[int], recv_counts: Sequence[int]
 ) -> paddle.Tensor:
     """Send each rank its run of `rows`, and return what they send, in rank order."""
-    received = _paddle.empty([sum(recv_counts), rows.shape[1]], rows.dtype, rows.place)
-    outgoing, incoming = _as_bytes(rows), _as_bytes(received)
+    received = empty([sum(recv_counts), rows.shape[1]], rows.dtype, rows.place)
+    outgoing, incoming = _sendable(plain(rows)), _sendable(received)
     if group.backend == "NCCL" and all(send_counts) and all(recv_counts):
         dist.stream.alltoall_single(
             incoming, outgoing, list(recv_counts), list(send_counts), group, use_calc_stream=True
@@ -57,17 +67,19 @@ def all_to_all(
     return received
 
 
-def _as_bytes(rows: paddle.Tensor) -> paddle.Tensor:
-    """Gloo ends the process on a dtype that it does not know, and refuses strides."""
-    if rows.dtype == paddle.uint8 or rows.shape[0] == 0:
+def _sendable(rows: paddle.Tensor) -> paddle.Tensor:
+    """Gloo ends the process on a dtype that it does not know, so rare ones go as bytes. The rest
+    do not, since there is no such view where FLAGS_use_stride_kernel is off."""
+    if rows.dtype in _SENDABLE or rows.shape[0] == 0:
         return rows
-    return rows.detach().contiguous().view("uint8")
+    with without_amp():
+        return rows.view("uint8")
 
 
 def _runs(rows: paddle.Tensor, counts: Sequence[int]) -> dict[int, paddle.Tensor]:
     """Each rank's rows, for the ranks that have any."""
     return {
-        rank: _paddle.row_view(rows, end - count, end)
+        rank: row_view(rows, end - count, end)
         for rank, (count, end) in enumerate(zip(counts, accumulate(counts)))
         if count
     }
@@ -91,7 +103,7 @@ def _gloo_pairs(
     """Gloo has no all-to-all, and tags a message with its rank's count of calls on the group. So
     the ranks meet in pairs, round by round, and each makes exactly two calls in every round."""
     process_group, me = group.process_group, group.rank
-    filler = _paddle.empty([1], paddle.uint8, paddle.CPUPlace())
+    filler = empty([1], paddle.uint8, paddle.CPUPlace())
     for other in partners(me, group.nranks):
         if other is None:
             _skip_gloo_call(group)

@@ -7,7 +7,8 @@ from typing import Any
 
 from .. import _arguments as check
 from .._arguments import Rows
-from .._paddle import paddle, reshape, untraced
+from .._paddle import paddle, untraced
+from .._tensors import flatten, reshape
 from .collective_transport import CollectiveTransport
 from .exchange import Request
 from .groups import Group, resolve
@@ -95,7 +96,8 @@ class Dispatcher:
         priority: paddle.Tensor | None = None,
         handle: Handle | None = None,
     ) -> Dispatched:
-        """Send each token to its experts. Bad input on one rank raises on all of them.
+        """Send each token to its experts. Bad input on one rank raises on all of them; with the
+        peer transport, the others raise in `sent.check()`.
 
         Args:
             x: `[..., H]` of any dtype, or float8 rows with their scales `(x, scale)`.
@@ -121,6 +123,7 @@ class Dispatcher:
 
         shapes = []
 
+        # The transport runs these checks, since it can tell the other ranks if one fails.
         def make_request() -> Request:
             rows, scale, shape = _flatten_tokens(x)
             shapes.append(shape)
@@ -140,7 +143,9 @@ class Dispatcher:
         return sent
 
     @untraced
-    def combine(self, y: Rows, handle: Handle, *, weighted: bool = True) -> paddle.Tensor:
+    def combine(
+        self, y: Rows, handle: Handle, *, weighted: bool = True, float8_format: str | None = None
+    ) -> paddle.Tensor:
         """Sum each token's rows on each rank, round, then sum in ascending rank.
 
         Ranks exchange no status here, so they must agree on `y`'s width and dtype.
@@ -150,6 +155,7 @@ class Dispatcher:
                 gives bfloat16.
             handle: from `dispatch`.
             weighted: False leaves the weights out.
+            float8_format: as in `unpermute`, for float8 rows that are held as uint8.
 
         Returns:
             `[..., H]`, in the leading shape of the dispatched `x`. Differentiable in `y` and the
@@ -157,7 +163,7 @@ class Dispatcher:
         """
         handle = self._own(handle)
         weights = live_weights(handle) if weighted else None
-        out = self._current().combine(y, handle, weights)
+        out = self._current().combine(y, handle, weights, float8_format)
         shape = handle.leading_shape
         return out if len(shape) == 1 else reshape(out, [*shape, out.shape[1]])
 
@@ -197,6 +203,4 @@ def _flatten(tensor: paddle.Tensor | None, name: str, leading: list[Any]) -> pad
         raise ValueError(
             f"{name} has shape {list(tensor.shape)}; expected it to begin with {leading}, as x does"
         )
-    if paddle.in_dynamic_mode() and 0 in leading:
-        return reshape(tensor, [0, *tensor.shape[len(leading) :]])
-    return tensor.flatten(0, len(leading) - 1)
+    return flatten(tensor, len(leading))

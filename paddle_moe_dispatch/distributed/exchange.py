@@ -7,14 +7,15 @@ that rank's experts on arrival.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from .._arguments import MAX_ROWS
+from .._arguments import MAX_ROWS, Rows, paired
 from .._ops import UNSET, call
 from .._paddle import eager_only, paddle
+from .._tensors import plain, read, reshape, upload
 from . import collectives
 from .autograd import Tie, record
 from .groups import Group
@@ -35,109 +36,119 @@ class Request(NamedTuple):
     priority: paddle.Tensor | None = None
 
 
-@dataclass(frozen=True)
-class Path:
-    """How this rank's tokens reached the experts' rows, and so how sums come back."""
+class Plan(NamedTuple):
+    """Where this rank's tokens go. The results of `pmd_exchange_plan`."""
 
-    group: Group
+    header: paddle.Tensor
+    slot_homes: paddle.Tensor  # [T, K]: each slot's rank and local expert
     send_map: paddle.Tensor  # [T, min(K, W)]: each token's rows in the send buffer
     send_ranks: paddle.Tensor  # each such row's rank, then -1
-    send_counts: list[int]
-    recv_counts: list[int]
-    row_map: paddle.Tensor  # [tokens received, K]
-    expert_indices: paddle.Tensor
+    num_dropped: paddle.Tensor
 
-    def send_indices(self) -> paddle.Tensor:
-        return self.send_ranks[: sum(self.send_counts)]
+
+class Unpacked(NamedTuple):
+    """What came off the wire. The results of `Arrival` in csrc/ops/wire.h."""
+
+    rows: paddle.Tensor
+    scales: paddle.Tensor  # a stand-in if none were sent, as are the weights
+    weights: paddle.Tensor  # [tokens received, K]
+    row_map: paddle.Tensor  # the same
+    tokens_per_expert: paddle.Tensor
+    expert_offsets: paddle.Tensor
+    expert_indices: paddle.Tensor
+    recv_counts: paddle.Tensor
+
+
+@dataclass(frozen=True)
+class Path:
+    """How this rank's tokens crossed to the other ranks, and so how sums come back."""
+
+    group: Group
+    send_map: paddle.Tensor
+    send_ranks: paddle.Tensor  # one for each row of the send buffer, and none to spare
+    tokens_sent: list[int]  # by rank
+    tokens_received: list[int]
 
     def out(self, rows: paddle.Tensor) -> paddle.Tensor:
-        return collectives.all_to_all(self.group, rows, self.send_counts, self.recv_counts)
+        return collectives.all_to_all(self.group, rows, self.tokens_sent, self.tokens_received)
 
     def back(self, rows: paddle.Tensor) -> paddle.Tensor:
-        return collectives.all_to_all(self.group, rows, self.recv_counts, self.send_counts)
+        return collectives.all_to_all(self.group, rows, self.tokens_received, self.tokens_sent)
 
     def sum_over_ranks(self, rows: paddle.Tensor) -> paddle.Tensor:
         """Sum what came back for each token, in ascending rank."""
-        return call("pmd_sum_rows", rows, self.send_map, self.send_indices())[0]
+        return call("pmd_sum_rows", rows, self.send_map, self.send_ranks)[0]
 
 
 @dataclass(frozen=True)
 class Arrival:
     """What one rank gets."""
 
-    y: paddle.Tensor
-    scale: paddle.Tensor | None
-    slot_weights: paddle.Tensor | None  # [tokens received, K]
-    tokens_per_expert: paddle.Tensor
-    expert_offsets: paddle.Tensor
-    recv_counts: paddle.Tensor
+    request: Request
+    unpacked: Unpacked
     num_dropped: paddle.Tensor
     headers: Headers
-    placement: Placement
     path: Path
-    tie: Tie | None = None
+    tie: Tie | None
+
+    @property
+    def tokens(self) -> Rows:
+        return paired(self.unpacked.rows, self.unpacked.scales, self.request.scale)
 
 
 def require_eager() -> None:
     if not paddle.in_dynamic_mode():
         raise RuntimeError(
-            "an exchange across ranks reads its counts on the host, so it cannot be traced or"
-            " exported. Run it in dynamic mode, or gather the experts onto one rank."
+            "an exchange across ranks is no operator, so it cannot be traced or exported. Run it"
+            " in dynamic mode, or gather the experts onto one rank."
         )
 
 
 @eager_only
 def exchange(group: Group, make_request: Callable[[], Request]) -> Arrival:
-    """Whatever `make_request` raises, or the operators refuse, is raised on every rank."""
+    """The request is made here, so that whatever `make_request` raises, or the operators refuse,
+    is raised on every rank."""
     require_eager()
     try:
         request = make_request()
         collectives.require_place(group, request.x, "x")
-        x, weights = request.x.detach().contiguous(), request.weights
-        homes = request.placement.homes(x.place)
-        header, slot_homes, send_map, send_ranks, num_dropped = plan(request, x, host_reads=True)
+        x = plain(request.x)
+        planned = plan(request, x, host_reads=True)
     except Exception as error:
-        words = paddle.to_tensor(refusal(error, group.nranks), place=collectives.place_of(group))
-        Headers(collectives.all_gather(group, words).numpy(), group.nranks)
+        words = upload(refusal(error, group.nranks), collectives.place_of(group))
+        Headers(read(collectives.all_gather(group, words)), group.nranks)  # raises, as on all ranks
         raise
-    gathered = collectives.all_gather(group, header)
-    headers = Headers(gathered.numpy(), group.nranks)
-    num_rows = rows_per_rank(headers, request.placement)[group.rank]
-    send_counts = headers.tokens[group.rank].tolist()
-    recv_counts = headers.tokens[:, group.rank].tolist()
+    gathered = collectives.all_gather(group, planned.header)
+    headers = Headers(read(gathered), group.nranks)
 
-    planes = (x, request.scale, slot_homes, weights)
-    wire = call("pmd_exchange_pack", *planes, send_map, sum(send_counts))[0]
-    wire = collectives.all_to_all(group, wire, send_counts, recv_counts)
-    y, scale, slot_weights, row_map, counts, offsets, indices, counts_by_source = call(
-        "pmd_exchange_unpack",
-        *(wire, *planes, gathered, homes, request.placement.num_experts, group.nranks, group.rank),
-        *(len(request.placement.experts_of(group.rank)), request.padding_alignment, num_rows),
+    placement = request.placement
+    num_rows = rows_per_rank(headers, placement)[group.rank]
+    sent, received = headers.tokens[group.rank].tolist(), headers.tokens[:, group.rank].tolist()
+    path = Path(group, planned.send_map, planned.send_ranks[: sum(sent)], sent, received)
+    planes = (x, request.scale, planned.slot_homes, request.weights)
+    wire = path.out(call("pmd_exchange_pack", *planes, path.send_map, sum(sent))[0])
+    experts = (
+        placement.num_experts,
+        group.nranks,
+        group.rank,
+        len(placement.experts_of(group.rank)),
     )
-    arrival = Arrival(
-        y,
-        None if request.scale is None else scale,
-        None if weights is None else slot_weights,
-        counts,
-        offsets,
-        counts_by_source,
-        num_dropped,
-        headers,
-        request.placement,
-        Path(group, send_map, send_ranks, send_counts, recv_counts, row_map, indices),
+    inputs = (wire, *planes, gathered, placement.homes(x.place))
+    unpacked = Unpacked(
+        *call("pmd_exchange_unpack", *inputs, *experts, request.padding_alignment, num_rows)
     )
-    if headers.x_needs_grad or headers.weights_need_grad:
-        return _with_gradients(request, arrival)
-    return arrival
+    unpacked, tie = _with_gradients(request, unpacked, headers, path)
+    return Arrival(request, unpacked, planned.num_dropped, headers, path, tie)
 
 
-def plan(request: Request, x: paddle.Tensor, host_reads: bool) -> list[paddle.Tensor]:
-    """The header, each slot's home, the send buffer's row map, its rows' ranks, and the slots
-    dropped. `x` is the request's, made contiguous."""
+def plan(request: Request, x: paddle.Tensor, host_reads: bool) -> Plan:
+    """`x` is the request's, made plain."""
     placement = request.placement
     inputs = (x, request.scale, request.expert_idx, request.weights, request.priority)
     attributes = (placement.num_experts, placement.num_ranks, request.capacity, _terms(request))
-    return call("pmd_exchange_plan", *inputs, placement.homes(x.place), *attributes, host_reads)
+    return Plan(
+        *call("pmd_exchange_plan", *inputs, placement.homes(x.place), *attributes, host_reads)
+    )
 
 
 def _terms(request: Request) -> list[int]:
@@ -180,24 +191,27 @@ def rows_per_rank(headers: Headers, placement: Placement) -> list[int]:
     return list(rows.tolist())
 
 
-def _with_gradients(request: Request, arrival: Arrival) -> Arrival:
+def _with_gradients(
+    request: Request, unpacked: Unpacked, headers: Headers, path: Path
+) -> tuple[Unpacked, Tie | None]:
     """The backward pass sums on the experts' rank, sends back, and sums over ranks."""
-    path, inputs = arrival.path, {}
-    if arrival.headers.x_needs_grad:
-        inputs["y"] = request.x
-    if arrival.headers.weights_need_grad:
-        inputs["slot_weights"] = request.weights
-    shapes = {name: one.shape for name, one in inputs.items()}
+    inputs = {}  # by the field of `unpacked` that each became
+    if headers.x_needs_grad:
+        inputs["rows"] = request.x
+    if headers.weights_need_grad:
+        inputs["weights"] = request.weights
+    if not inputs:
+        return unpacked, None
+    shapes = {name: list(one.shape) for name, one in inputs.items()}
+    route = (unpacked.row_map, unpacked.expert_indices)
 
     def backward(grads: Sequence[paddle.Tensor]) -> list[paddle.Tensor]:
         found = []
         for (name, shape), grad in zip(shapes.items(), grads):
-            if name == "y":
-                grad = call("pmd_sum_rows", grad, path.row_map, path.expert_indices)[0]
-            summed = path.sum_over_ranks(path.back(grad))
-            found.append(summed if summed.shape == shape else summed.reshape(shape))
+            per_token = call("pmd_sum_rows", grad, *route)[0] if name == "rows" else grad
+            found.append(reshape(path.sum_over_ranks(path.back(per_token)), shape))
         return found
 
-    results = [getattr(arrival, name) for name in inputs]
+    results = [getattr(unpacked, name) for name in inputs]
     recorded, tie = record(list(inputs.values()), results, backward)
-    return replace(arrival, tie=tie, **dict(zip(inputs, recorded)))
+    return unpacked._replace(**dict(zip(inputs, recorded))), tie

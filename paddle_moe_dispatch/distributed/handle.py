@@ -13,7 +13,7 @@ from .._arguments import Rows
 from .._ops import call
 from .._paddle import paddle
 from .autograd import Tie
-from .exchange import Request
+from .exchange import Request, Unpacked
 
 
 class Counts(NamedTuple):
@@ -45,6 +45,19 @@ class Handle:
     owner: object = None
     leading_shape: list[Any] = field(default_factory=list)
 
+    @classmethod
+    def after(cls, request: Request, unpacked: Unpacked, **rest: Any) -> Handle:
+        """The handle of an exchange."""
+        return cls(
+            row_map=unpacked.row_map,
+            tokens_per_expert=unpacked.tokens_per_expert,
+            expert_offsets=unpacked.expert_offsets,
+            expert_indices=unpacked.expert_indices,
+            recv_counts=unpacked.recv_counts,
+            weights=None if request.weights is None else unpacked.weights,
+            **rest,
+        )
+
 
 def live_weights(handle: Handle) -> paddle.Tensor | None:
     """After the dispatch's backward pass, the weights are constants."""
@@ -72,8 +85,8 @@ class Dispatched:
         ([0, 2, 2, 4], [[1, 0, 1]])
     """
 
-    def __init__(self, rows: paddle.Tensor, scale: paddle.Tensor | None, handle: Handle) -> None:
-        self.tokens: Rows = rows if scale is None else (rows, scale)
+    def __init__(self, tokens: Rows, handle: Handle) -> None:
+        self.tokens = tokens
         self.tokens_per_expert = handle.tokens_per_expert
         self.expert_offsets = handle.expert_offsets
         self.expert_indices = handle.expert_indices
@@ -87,8 +100,8 @@ class Dispatched:
         weights, handle, rows = live_weights(self.handle), self.handle, self._weights
         if weights is None:
             return None
-        # One that was first asked for under no_grad must not be handed to autograd.
-        if rows is None or (rows.stop_gradient and not weights.stop_gradient):
+        # The kept ones may date from `no_grad`, or from before a backward pass freed their graph.
+        if rows is None or rows.stop_gradient != weights.stop_gradient:
             rows = call("pmd_permute_weights", weights, handle.row_map, handle.expert_indices)[0]
         self._weights = rows
         return rows
@@ -120,12 +133,15 @@ class Dispatched:
 class Transport(Protocol):
     """`Dispatcher`'s calls, on rows that are flat."""
 
-    def dispatch(self, make_request: Callable[[], Request]) -> Dispatched: ...
+    def dispatch(self, make_request: Callable[[], Request]) -> Dispatched:
+        """The other ranks are waiting, so they must be told if `make_request` raises."""
 
     def dispatch_again(
         self, x: paddle.Tensor, scale: paddle.Tensor | None, handle: Handle
     ) -> Dispatched: ...
 
-    def combine(self, y: Rows, handle: Handle, weights: paddle.Tensor | None) -> paddle.Tensor: ...
+    def combine(
+        self, y: Rows, handle: Handle, weights: paddle.Tensor | None, float8_format: str | None
+    ) -> paddle.Tensor: ...
 
     def close(self) -> None: ...

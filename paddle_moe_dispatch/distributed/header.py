@@ -29,7 +29,8 @@ _DTYPES = (
 
 
 class Terms(NamedTuple):
-    """The header's first words. Dtypes are given by `dtype_code`."""
+    """The header's first words. Dtypes are given by `dtype_code`. The eight after `refusal` are
+    those of `_SHARED_TERMS`, which the peer transport's barrier compares by position."""
 
     refusal: int  # 0, or one more than the error's index in _ERRORS
     num_experts: int

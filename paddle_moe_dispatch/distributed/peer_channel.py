@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from .._arguments import MAX_ROWS, integer, optional_integer
+from .._arguments import MAX_ROWS, integer
 from .._ops import UNSET, run_procedure
-from .._paddle import current_place, empty, paddle
+from .._paddle import current_place, paddle
+from .._tensors import empty, read, upload
 from . import collectives
 from .groups import Group
 from .placement import Placement
@@ -79,7 +80,7 @@ class Channel:
             *(self.number, shared.number if shared else UNSET, self.place.get_device_id()),
             *(rank, num_ranks, options.max_tokens, options.max_token_bytes),
             *(math.ceil(options.timeout * 1e9), options.num_sms or 0),
-            optional_integer(options.num_buffers, "num_buffers", 1),
+            options.num_buffers or UNSET,
         )
         _open[self.number] = self
         return str(handle.numpy().tobytes().hex())
@@ -181,10 +182,8 @@ def _together(group: Group | None, step: Callable[[], Any]) -> list[Any]:
     notes = [note]
     if group:
         mine = np.frombuffer(json.dumps(note).encode().ljust(_NOTE_BYTES), np.int32)
-        gathered = collectives.all_gather(
-            group, paddle.to_tensor(mine, place=collectives.place_of(group))
-        )
-        notes = [json.loads(row.tobytes()) for row in gathered.numpy().reshape(group.nranks, -1)]
+        gathered = collectives.all_gather(group, upload(mine, collectives.place_of(group)))
+        notes = [json.loads(row.tobytes()) for row in read(gathered).reshape(group.nranks, -1)]
     for rank, note in enumerate(notes):
         if note.get("kind") in kinds:
             raise kinds[note["kind"]](f"rank {rank}: {note['text']}")

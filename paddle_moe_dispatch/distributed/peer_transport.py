@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from .._arguments import Rows, can_have_gradient, rows_and_scale
+from .._arguments import Rows, can_have_gradient, paired, rows_and_scale
 from .._ops import run_procedure
-from .._paddle import eager_only, empty, paddle
-from ..permutation import default_float8_format
+from .._paddle import eager_only, paddle
+from .._tensors import empty, plain, read, reshape, upload
+from ..permutation import float8_attribute
 from .autograd import record
-from .exchange import Request, plan, require_eager, rows_per_rank
+from .exchange import Request, Unpacked, plan, require_eager, rows_per_rank
 from .groups import Group
 from .handle import Counts, Dispatched, Handle, live_weights
 from .header import Headers, refusal
@@ -27,15 +28,15 @@ class _Path:
     """The rounds along one dispatch's route."""
 
     channel: Channel
-    route: paddle.Tensor  # PeerRoute in csrc/kernels/peer.h
+    peer_route: paddle.Tensor  # PeerRoute in csrc/kernels/peer.h
     send_map: paddle.Tensor
     row_map: paddle.Tensor
     expert_indices: paddle.Tensor
     expert_offsets: paddle.Tensor
 
     def run(self, name: str, *arguments: Any) -> list[paddle.Tensor]:
-        maps = (self.route, self.send_map, self.row_map, self.expert_indices, self.expert_offsets)
-        return run_procedure(name, self.channel.number, *maps, *arguments)
+        maps = (self.send_map, self.row_map, self.expert_indices, self.expert_offsets)
+        return run_procedure(name, self.channel.number, self.peer_route, *maps, *arguments)
 
     def sum_home(self, rows: paddle.Tensor | None, width: int, dtype: Any) -> paddle.Tensor:
         """The plain sum of `rows`. A rank with no gradient adds none, but still takes part."""
@@ -58,7 +59,7 @@ class PeerTransport:
         tokens = np.arange(
             self._placement.num_ranks * self._channel.options.max_tokens, dtype=np.int32
         )
-        self._each_token = paddle.to_tensor(tokens[:, None], place=self._channel.place)
+        self._each_token = upload(tokens[:, None], self._channel.place)
 
     def close(self) -> None:
         self._channel.close()
@@ -67,54 +68,37 @@ class PeerTransport:
     def dispatch(self, make_request: Callable[[], Request]) -> Dispatched:
         require_eager()
         channel, placement = self._channel, self._placement
-        run_procedure("peer_follow", channel.number, self._each_token)
+        run_procedure("peer_follow", channel.number, self._each_token)  # any tensor names the GPU
         try:
             request = make_request()
-            x, weights = request.x.detach().contiguous(), request.weights
-            header, slot_homes, send_map, row_ranks, num_dropped = plan(
+            x, alignment = plain(request.x), request.padding_alignment
+            header, slot_homes, send_map, send_ranks, num_dropped = plan(
                 request, x, host_reads=False
             )
-            (
-                y,
-                scale,
-                slot_weights,
-                row_map,
-                counts,
-                offsets,
-                indices,
-                recv_counts,
-                headers,
-                route,
-            ) = run_procedure(
-                "peer_dispatch",
-                *(
-                    channel.number,
-                    x,
-                    request.scale,
-                    slot_homes,
-                    weights,
-                    header,
-                    send_map,
-                    row_ranks,
-                ),
-                *(self._homes, placement.num_experts, self._num_local, request.padding_alignment),
-                self._num_rows(slot_homes.shape[1], request.padding_alignment),
+            planes = (x, request.scale, slot_homes, request.weights)
+            inputs = (*planes, header, send_map, send_ranks, self._homes)
+            num_rows = self._num_rows(slot_homes.shape[1], alignment)
+            sizes = (placement.num_experts, self._num_local, alignment, num_rows)
+            *parts, headers, peer_route = run_procedure(
+                "peer_dispatch", channel.number, *inputs, *sizes
             )
         except Exception as error:
             with contextlib.suppress(Exception):  # a channel that has stopped takes no refusal
-                words = paddle.to_tensor(refusal(error, placement.num_ranks), place=channel.place)
+                words = upload(refusal(error, placement.num_ranks), channel.place)
                 run_procedure("peer_refuse", channel.number, words, placement.num_experts)
             raise
-        path = _Path(channel, route, send_map, row_map, indices, offsets)
-        handle = Handle(
-            *(row_map, counts, offsets, indices, recv_counts, num_dropped),
-            weights=None if weights is None else slot_weights,
+        came = Unpacked(*parts)
+        maps = (send_map, came.row_map, came.expert_indices, came.expert_offsets)
+        handle = Handle.after(
+            request,
+            came,
+            num_dropped=num_dropped,
             read_counts=lambda: self._read_counts(headers),
             rank=self._rank,
-            path=path,
+            path=_Path(channel, peer_route, *maps),
         )
-        y = self._with_gradients(request.x, y, handle, weights)
-        return _dispatched(y, None if request.scale is None else scale, handle)
+        y = self._with_gradients(request.x, came.rows, handle, request.weights)
+        return _dispatched(paired(y, came.scales, request.scale), handle)
 
     @eager_only
     def dispatch_again(
@@ -124,13 +108,15 @@ class PeerTransport:
         y, y_scale = handle.path.run("peer_outward", x, scale, True)
         handle = replace(handle, weights=live_weights(handle), tie=None)
         y = self._with_gradients(x, y, handle, None)
-        return _dispatched(y, None if scale is None else y_scale, handle)
+        return _dispatched(paired(y, y_scale, scale), handle)
 
     @eager_only
-    def combine(self, y: Rows, handle: Handle, weights: paddle.Tensor | None) -> paddle.Tensor:
+    def combine(
+        self, y: Rows, handle: Handle, weights: paddle.Tensor | None, float8_format: str | None
+    ) -> paddle.Tensor:
         require_eager()
         rows, scale = rows_and_scale(y, "y")
-        path, float8_format = handle.path, default_float8_format(rows)
+        path, float8_format = handle.path, float8_attribute(rows, float8_format)
         out = path.run("peer_homeward", rows, scale, weights, float8_format)[0]
         if not paddle.is_grad_enabled():
             return out
@@ -142,9 +128,9 @@ class PeerTransport:
                 return list(path.run("peer_outward_weighted", grads[0], *saved))
             return list(path.run("peer_outward", grads[0], None, False)[:1])
 
-        return record([rows] if weights is None else [rows, weights], [out], backward, handle.tie)[
-            0
-        ][0]
+        inputs = [rows] if weights is None else [rows, weights]
+        (out,), _ = record(inputs, [out], backward, handle.tie)
+        return out
 
     def _num_rows(self, top_k: int, alignment: int) -> int:
         options = self._channel.options
@@ -161,24 +147,20 @@ class PeerTransport:
         steps = [(x, y, path)] if can_have_gradient(x) else []
         if weights is not None:  # their gradient is one row for each token in the inbox
             each = self._each_token
-            steps.append(
-                (
-                    weights,
-                    handle.weights,
-                    replace(path, row_map=each, expert_indices=each.reshape([-1])),
-                )
-            )
+            one_each = replace(path, row_map=each, expert_indices=each.reshape([-1]))
+            steps.append((weights, handle.weights, one_each))
         if not steps or not paddle.is_grad_enabled():
             return y
         inputs, results, paths = zip(*steps)
-        likes = [(one.shape, result.shape[1], one.dtype) for one, result in zip(inputs, results)]
+        likes = [
+            (list(one.shape), result.shape[1], one.dtype) for one, result in zip(inputs, results)
+        ]
 
         def backward(grads: Sequence[paddle.Tensor]) -> list[paddle.Tensor]:
-            found = []
-            for grad, along, (shape, width, dtype) in zip(grads, paths, likes):
-                summed = along.sum_home(grad, width, dtype)
-                found.append(summed if summed.shape == shape else summed.reshape(shape))
-            return found
+            return [
+                reshape(along.sum_home(grad, width, dtype), shape)
+                for grad, along, (shape, width, dtype) in zip(grads, paths, likes)
+            ]
 
         recorded, handle.tie = record(inputs, results, backward, fill=False)
         if weights is not None:
@@ -186,7 +168,9 @@ class PeerTransport:
         return recorded[0] if can_have_gradient(x) else y
 
     def _read_counts(self, gathered: paddle.Tensor) -> Counts:
-        words = gathered.numpy()
+        # A check waits for the last round, on whichever stream. Only the read waits for a graph.
+        run_procedure("peer_check", self._channel.number)
+        words = read(gathered)
         run_procedure("peer_check", self._channel.number)
         headers, max_rows = (
             Headers(words, self._placement.num_ranks),
@@ -200,7 +184,7 @@ class PeerTransport:
         return Counts(headers.slots, headers.dropped, self._placement.owners)
 
 
-def _dispatched(y: paddle.Tensor, scale: paddle.Tensor | None, handle: Handle) -> Dispatched:
-    sent = Dispatched(y, scale, handle)
+def _dispatched(tokens: Rows, handle: Handle) -> Dispatched:
+    sent = Dispatched(tokens, handle)
     _ = sent.weights  # now, so that a CUDA graph which captures this call refreshes them
     return sent

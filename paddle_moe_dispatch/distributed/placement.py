@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from .._arguments import MAX_EXPERTS, expert_count, integer
 from .._paddle import paddle
+from .._tensors import upload
 
 
 class Placement:
@@ -50,7 +51,7 @@ class Placement:
             for rank in range(self.num_ranks):
                 experts = self.experts_of(rank)
                 homes[experts] += np.arange(len(experts))
-            self._homes[str(place)] = paddle.to_tensor(homes.astype(np.int32), place=place)
+            self._homes[str(place)] = upload(homes.astype(np.int32), place)
         return self._homes[str(place)]
 
 

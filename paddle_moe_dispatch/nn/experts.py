@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from .. import _arguments as check
-from .._paddle import keep_random_state, paddle, untraced, zeros
+from .._paddle import keep_random_state, paddle, untraced, without_amp
+from .._tensors import zeros
 from ..distributed.handle import Dispatched
 from .gradients import attach_zeros
 
@@ -79,15 +80,18 @@ def run_experts(
     num_rows, width = tokens.shape
     if not busy:
         filler = zeros([max(num_rows, 1), width], tokens.dtype, tokens.place)
-        return attach_zeros(filler, idle)[:num_rows]
+        with without_amp():
+            return attach_zeros(filler, idle)[:num_rows]
     spare = num_rows - sum(sizes)  # a transport may fix the number of rows
-    chunks = paddle.split(tokens, [size for _, size in busy] + [spare] * (spare > 0))
+    with without_amp():
+        chunks = paddle.split(tokens, [size for _, size in busy] + [spare] * (spare > 0))
     outputs = [_run(expert, chunk) for (expert, _), chunk in zip(busy, chunks)]
     shortest = min(range(len(busy)), key=lambda i: busy[i][1])
-    outputs[shortest] = attach_zeros(outputs[shortest], idle)
     if spare:
         outputs.append(paddle.zeros([spare, width], tokens.dtype))
-    return paddle.concat(outputs)
+    with without_amp():
+        outputs[shortest] = attach_zeros(outputs[shortest], idle)
+        return paddle.concat(outputs)
 
 
 def _run(expert: paddle.nn.Layer, rows: paddle.Tensor) -> paddle.Tensor:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from .._paddle import paddle, zeros
+from .._paddle import paddle
+from .._tensors import zeros
 from ..distributed.autograd import record
 
 

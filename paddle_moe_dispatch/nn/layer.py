@@ -9,6 +9,7 @@ import numpy as np
 
 from .. import _arguments as check
 from .._paddle import paddle, untraced
+from .._tensors import read, upload
 from ..distributed.dispatcher import Dispatcher
 from ..distributed.groups import Group, dist, resolve
 from ..distributed.handle import Counts
@@ -259,9 +260,9 @@ class MoELayer(paddle.nn.Layer):
             raise ValueError("update_selection_bias needs selection_bias=True and a call before it")
         slots = self.counts.slots.sum(axis=0, dtype=np.int64)
         if self.dispatcher.num_ranks < parallel.world_size():
-            total = paddle.to_tensor(slots)
+            total = upload(slots, bias.place)
             dist.all_reduce(total)
-            slots = total.numpy()
+            slots = read(total)
         bias.set_value(bias + paddle.to_tensor(rate * np.sign(slots.mean() - slots), bias.dtype))
 
 

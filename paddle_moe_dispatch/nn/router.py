@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .. import _arguments as check
-from .._paddle import paddle, untraced
+from .._paddle import paddle, untraced, without_amp
 from ..expert_choice import expert_choice_route
 from .options import even_share, number, one_of
 
@@ -24,9 +24,7 @@ class _Gate(paddle.nn.Layer):
     def _logits(self, x: paddle.Tensor) -> paddle.Tensor:
         """Half precision ties too many scores, so they are float32 at least."""
         dtype = "float64" if x.dtype == paddle.float64 else "float32"
-        if not paddle.in_dynamic_mode():
-            return paddle.matmul(x.astype(dtype), self.weight.astype(dtype))
-        with paddle.amp.auto_cast(enable=False):
+        with without_amp():
             return paddle.matmul(x.astype(dtype), self.weight.astype(dtype))
 
 

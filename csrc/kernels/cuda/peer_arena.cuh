@@ -17,7 +17,6 @@ struct PeerControl {
   PeerControl* controls[kMaxPeers];
   char* inboxes[kMaxPeers];
 
-  PMD_HOST_DEVICE static int HeaderWords(int num_ranks) { return sizeof(Header) / 4 + num_ranks; }
   PMD_HOST_DEVICE int32_t* HeaderFrom(int rank, int num_ranks) {
     return reinterpret_cast<int32_t*>(this + 1) + rank * HeaderWords(num_ranks);
   }

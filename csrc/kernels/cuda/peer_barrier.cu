@@ -14,8 +14,6 @@ constexpr int kThreads = 512;
 constexpr int kTagBits = 24;
 constexpr uint64_t kTagMask = (uint64_t{1} << kTagBits) - 1;
 constexpr uint64_t kGaveUp = ~uint64_t{0} >> kTagBits;
-constexpr int kCountsAt = offsetof(Header, slots_per_expert) / 4;
-constexpr int kTokensAt = sizeof(Header) / 4;
 
 using Flag = cuda::atomic_ref<uint64_t, cuda::thread_scope_system>;
 
@@ -30,10 +28,11 @@ struct Self {
 // Leaves out the counts past the last expert, unless a refusal's text lies there.
 __device__ void CopyHeader(int32_t* to, const int32_t* from, int num_experts, int num_ranks) {
   const int lane = threadIdx.x % kWarpSize;
-  const int used = from[0] != 0 ? kTokensAt : kCountsAt + num_experts;
+  const int used = from[0] != 0 ? kHeaderTokensAt : kHeaderCountsAt + num_experts;
 #pragma unroll 8
   for (int i = lane; i < used; i += kWarpSize) to[i] = from[i];
-  for (int i = lane; i < num_ranks; i += kWarpSize) to[kTokensAt + i] = from[kTokensAt + i];
+  for (int i = lane; i < num_ranks; i += kWarpSize)
+    to[kHeaderTokensAt + i] = from[kHeaderTokensAt + i];
 }
 
 // Tells `peer` that this rank is here, and waits until it is too. Returns a fault or 0.
@@ -57,8 +56,10 @@ __device__ int Meet(Self self, int peer, uint64_t epoch, uint32_t tag) {
 
 // Every rank sees the same headers, so all reach the same verdict.
 __device__ void OpenRoute(Self self, const BarrierArgs& args, uint64_t epoch) {
-  const int words = PeerControl::HeaderWords(self.num_ranks), peer = threadIdx.x;
-  const auto tokens = [&](int from, int to) { return args.headers[from * words + kTokensAt + to]; };
+  const int words = HeaderWords(self.num_ranks), peer = threadIdx.x;
+  const auto tokens = [&](int from, int to) {
+    return args.headers[from * words + kHeaderTokensAt + to];
+  };
   bool objects = false;
   if (peer < self.num_ranks) {
     const int32_t* fields = args.headers + peer * words;
@@ -105,8 +106,8 @@ __global__ void __launch_bounds__(kThreads) BarrierKernel(Self self, BarrierArgs
 
   if (fault == kNoFault && args.header) {
     for (int peer = warp; peer < num_ranks; peer += kThreads / kWarpSize) {
-      CopyHeader(args.headers + peer * PeerControl::HeaderWords(num_ranks),
-                 control.HeaderFrom(peer, num_ranks), args.num_experts, num_ranks);
+      CopyHeader(args.headers + peer * HeaderWords(num_ranks), control.HeaderFrom(peer, num_ranks),
+                 args.num_experts, num_ranks);
     }
     __syncthreads();
     OpenRoute(self, args, epoch);
@@ -127,14 +128,14 @@ __global__ void __launch_bounds__(kThreads) BarrierKernel(Self self, BarrierArgs
   control.num_received = moves ? args.route->num_received : 0;
 }
 
-__global__ void AddressKernel(const PeerRoute* route, const int32_t* row_ranks, int shift,
+__global__ void AddressKernel(const PeerRoute* route, const int32_t* send_ranks, int shift,
                               int64_t num_slots, int32_t* row_map) {
   WaitForPriorKernel();
   const int64_t threads = int64_t{gridDim.x} * blockDim.x;
   for (int64_t slot = blockIdx.x * blockDim.x + threadIdx.x; slot < num_slots; slot += threads) {
     const int row = route->is_void ? -1 : row_map[slot];
     row_map[slot] =
-        row < 0 ? -1 : (row_ranks[row] << shift) + route->first_row[row_ranks[row]] + row;
+        row < 0 ? -1 : (send_ranks[row] << shift) + route->first_row[send_ranks[row]] + row;
   }
 }
 
@@ -148,10 +149,10 @@ void PeerChannel::Barrier(const CudaContext& ctx, const BarrierArgs& args,
 }
 
 void PeerChannel::AddressInboxes(const CudaContext& ctx, const PeerRoute* route,
-                                 const int32_t* row_ranks, int64_t num_slots,
+                                 const int32_t* send_ranks, int64_t num_slots,
                                  int32_t* row_map) const {
   Launch(ctx, AddressKernel, {LoopingBlocks(ctx, CeilDiv(num_slots, kThreads)), kThreads}, route,
-         row_ranks, shift_, num_slots, row_map);
+         send_ranks, shift_, num_slots, row_map);
 }
 
 }  // namespace pmd

@@ -8,11 +8,11 @@ namespace pmd {
 template <typename Ctx>
 void TokenRanks(const Ctx& ctx, const TokenRanksArgs& args) {
   ForEach(ctx, args.num_tokens * args.top_k, [=] PMD_LAMBDA(int64_t slot) {
-    args.homes[slot] = args.row_map[slot] < 0 ? -1 : args.placement.HomeOf(args.ids[slot]);
+    args.slot_homes[slot] = args.row_map[slot] < 0 ? -1 : args.placement.HomeOf(args.ids[slot]);
   });
   ForEach(ctx, args.num_tokens, [=] PMD_LAMBDA(int64_t token) {
     const int num_ranks = args.placement.num_ranks;
-    const int32_t* homes = args.homes + token * args.top_k;
+    const int32_t* homes = args.slot_homes + token * args.top_k;
     int32_t* next = args.ranks + token * args.MaxRanks();
     int32_t* const end = next + args.MaxRanks();
     for (int first = 0; first < num_ranks; first += 64) {
@@ -59,8 +59,7 @@ void UnpackSlots(const Ctx& ctx, const UnpackArgs& args) {
       const int64_t source = i / num_experts, expert = i % num_experts;
       const int64_t local = args.placement.HomeOf(expert) - my_first_home;
       if (!InRange(local, args.num_local_experts)) return;
-      const int32_t* counts =
-          args.headers + source * args.header_words + offsetof(Header, slots_per_expert) / 4;
+      const int32_t* counts = args.headers + source * args.header_words + kHeaderCountsAt;
       args.recv_counts[source * args.num_local_experts + local] =
           args.is_void && *args.is_void ? 0 : counts[expert];
     }
