@@ -7,6 +7,7 @@ the tests use none of Paddle's unless they ask `builtins_work`.
 import contextlib
 import ctypes
 import functools
+import os
 
 import numpy as np
 import reference as ref
@@ -15,6 +16,14 @@ import paddle_moe_dispatch as pmd
 from paddle_moe_dispatch._paddle import HAS_FLOAT8, core, dtype_name, framework, paddle
 
 ROUTE_FIELDS = ["row_map", "tokens_per_expert", "expert_offsets", "expert_indices", "num_dropped"]
+
+
+def draws(count):
+    """Generators from `count` seeds, times the variable DRAWS. SEED gives the first seed."""
+    first = int(os.environ.get("SEED", "0"))
+    for seed in range(first, first + max(round(count * float(os.environ.get("DRAWS", "1"))), 1)):
+        print(f"SEED={seed}")  # shown on a failure
+        yield np.random.default_rng(seed)
 
 
 def tensor(array, dtype=None, grad=False):

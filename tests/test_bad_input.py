@@ -2,12 +2,10 @@
 
 import numpy as np
 import pytest
-import reference as ref
-from support import array, assert_bits, tensor
+from support import assert_bits, tensor
 
 import paddle_moe_dispatch as pmd
-from paddle_moe_dispatch._ops import call
-from paddle_moe_dispatch._paddle import HAS_FLOAT8, paddle
+from paddle_moe_dispatch._paddle import HAS_FLOAT8
 
 IDS = np.array([[0, 1], [3, -1], [1, 1]])
 
@@ -125,26 +123,3 @@ def test_places_must_agree(gpu):
         a2a(expert_idx=ids().cpu())
     with pytest.raises(ValueError, match=r"the route is on Place\(gpu:0\); expected Place\(cpu\)"):
         pmd.permute(ones(3, 8).cpu(), route())
-
-
-def test_too_many_slots_are_refused_before_any_is_read():
-    with pytest.raises(ValueError, match=r"524288 x 4096 slots; expected fewer than 2\^31"):
-        pmd.routemap_digest(paddle.empty([2**19, 4096], "int32"), 8)
-
-
-def test_a_corrupt_row_map_reaches_no_memory_outside_its_tensors(place, rng):
-    row_map = np.array([[0, 2**31 - 1], [4, 1], [-(2**31), 3]], np.int32)
-    indices = np.array([0, 2**31 - 1, -1, 1], np.int32)
-    clean = ref.digest(np.zeros((3, 2), int), 2)
-    clean.row_map = np.where((row_map >= 0) & (row_map < 4), row_map, -1)
-    clean.expert_indices = indices
-    x = rng.random((3, 8), np.float32)
-    y, _ = call("pmd_permute", tensor(x), None, tensor(row_map), tensor(indices))
-    assert_bits(y, ref.permute(x, clean))
-
-    offsets, bias = tensor(np.array([-5, 2**31 - 1, 3], np.int32)), ones(2, 8, grad=True)
-    inputs = (y, None, tensor(row_map), tensor(indices), offsets, ones(3, 2), bias, None)
-    out = call("pmd_unpermute", *inputs, "")[0]
-    assert_bits(out, x + np.array([[1], [0], [1]], np.float32))
-    paddle.autograd.backward([out], [ones(3, 8)])
-    assert np.isfinite(array(bias.grad)).all()

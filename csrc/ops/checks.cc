@@ -40,6 +40,14 @@ Shape RequireShape(const Tensor& tensor, const char* name, const char* form,
   return shape;
 }
 
+void RequireAddressable(const Shape& shape, DataType dtype) {
+  int64_t bytes = phi::SizeOf(dtype);
+  for (int64_t size : shape) {
+    PMD_REQUIRE(!__builtin_mul_overflow(bytes, Max<int64_t>(size, 1), &bytes), "a result of shape ",
+                ShapeText(shape), " takes 2^63 bytes or more; expected fewer");
+  }
+}
+
 bool IsFloat8(DataType dtype) { return NameOf(dtype).rfind("float8", 0) == 0; }
 
 Floats FloatsOf(const Tensor& tensor, const char* name) {

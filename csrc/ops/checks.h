@@ -31,6 +31,9 @@ void RequireDtype(const Tensor& tensor, const char* name, std::initializer_list<
 // `form` names the axes, as in "[T, H]". Returns the shape.
 Shape RequireShape(const Tensor& tensor, const char* name, const char* form, const Shape& expected);
 
+// An input of no rows may be of any width, and Paddle lets a result's size wrap around.
+void RequireAddressable(const Shape& shape, DataType dtype);
+
 // Null for a tensor that is absent or has no elements.
 template <typename T = void>
 T* DataOf(const Tensor& tensor) {

@@ -45,7 +45,7 @@ Tensors Sparsify(const Tensor& dense, const Tensor& expert_idx, const Tensor& ro
   RequireShape(dense, name, "[T, E]", {slots.num_tokens, num_experts});
   const int64_t num_rows = RequireShape(rows, "hidden_states_unzipped", "[N, H]", {kAny, kAny})[0];
   RequireRange(num_rows, "the number of rows", 0, kMaxRows);
-  if (per_row.shape() != Shape{num_rows, 1}) {
+  if (!per_row.defined() || per_row.shape() != Shape{num_rows, 1}) {
     RequireShape(per_row, "token_prob_unzipped", "[N]", {num_rows});
   }
   const Tensor by_slot = device.Empty({slots.num_tokens, slots.top_k});

@@ -32,6 +32,7 @@ class Device {
   }
 
   Tensor Empty(const Shape& shape, DataType dtype = DataType::INT32) const {
+    RequireAddressable(shape, dtype);
     return Allocate(shape, dtype, lead_.place());
   }
 

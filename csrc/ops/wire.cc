@@ -12,7 +12,7 @@ Wire::Wire(const Device& device, const Tensor& x, const Tensor& scale, const Ten
     if (weights.defined()) weights_bytes = slots.top_k * ItemBytes(weights);
   } else {
     device.RequireHere(scale, "scale");
-    RequireTokens(x, scale, Dim(x.shape(), 0));
+    RequireTokens(x, scale, RequireShape(x, "x", "[T, H]", {kAny, kAny})[0]);
   }
   scale_at = RoundUp(RowBytes(x), 4);
   homes_at = scale_at + RowBytes(scale);
