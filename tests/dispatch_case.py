@@ -23,7 +23,9 @@ class Case:
         capacity=None,
         ranked=False,
         dispatcher=None,
+        layout=tensor,
     ):
+        self.layout = layout
         self.world, self.dtype, self.hidden, self.capacity = world, dtype, hidden, capacity
         self.owners = np.arange(3 * world.size) // 3 if owners is None else owners
         num_experts, rng = len(self.owners), world.rng
@@ -85,13 +87,13 @@ class Case:
 
     def dispatch(self, frozen=()):
         rank, route = self.world.rank, self.routes[self.world.rank]
-        leaves = {"x": tensor(self.xs[rank], grad="x" not in frozen)}
+        leaves = {"x": self.layout(self.xs[rank], grad="x" not in frozen)}
         if self.weights:
-            leaves["weights"] = tensor(self.weights[rank], grad="weights" not in frozen)
-        priority = tensor(self.priorities[rank]) if self.priorities else None
+            leaves["weights"] = self.layout(self.weights[rank], grad="weights" not in frozen)
+        priority = self.layout(self.priorities[rank]) if self.priorities else None
         sent = self.dispatcher.dispatch(
             leaves["x"],
-            tensor(self.ids[rank]),
+            self.layout(self.ids[rank]),
             leaves.get("weights"),
             capacity=self.capacity,
             priority=priority,
@@ -124,7 +126,7 @@ class Case:
         token_grads = [ref.random_values(rng, (len(y), self.hidden), dtype) for y in ys]
         for y, route in zip(ys, self.routes):
             y[route.expert_indices < 0] = ref.narrow(np.nan, dtype)
-        y = tensor(ys[rank], grad="y" not in frozen)
+        y = self.layout(ys[rank], grad="y" not in frozen)
         out = self.dispatcher.combine(y, sent.handle, weighted=weighted)
 
         weights = (

@@ -41,8 +41,10 @@ def on_ranks(module_name, worlds=GLOO + NCCL):
     @pytest.mark.parametrize(("backend", "size"), worlds)
     def test(backend, size, scenario):
         reports, trouble = _run(module_name, backend, size)
-        for rank, report in enumerate(reports):
-            assert report.get(scenario) == "passed", f"rank {rank}: {report.get(scenario, trouble)}"
+        outcomes = [report.get(scenario, trouble or "not run") for report in reports]
+        assert set(outcomes) == {"passed"}, "\n".join(
+            f"rank {rank}: {outcome}" for rank, outcome in enumerate(outcomes)
+        )
         assert not trouble or any(
             one != "passed" for report in reports for one in report.values()
         ), trouble
@@ -126,11 +128,11 @@ def _leave_in_order(rank, size):
     paddle.distributed.stream.all_gather(pids, paddle.to_tensor(np.array([os.getpid()], np.int32)))
     others = pids.numpy().tolist()[1:] if rank == 0 else []
     deadline = time.monotonic() + 10
-    while any(map(_is_running, others)) and time.monotonic() < deadline:
+    while any(map(is_running, others)) and time.monotonic() < deadline:
         time.sleep(0.05)
 
 
-def _is_running(pid):
+def is_running(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:

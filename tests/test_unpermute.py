@@ -22,9 +22,23 @@ OPERANDS = ["weights", "bias", "residual"]
 SUBSETS = [names for size in range(4) for names in itertools.combinations(OPERANDS, size)]
 
 
-def check_unpermute(rng, ids, num_experts, hidden, dtype, operands, scale_dtype=None, alignment=4):
-    """Forward and backward against float64, twice. `operands` maps names to dtypes."""
-    route, expected = routes(ids, num_experts, padding_alignment=alignment)
+def check_unpermute(
+    rng,
+    ids,
+    num_experts,
+    hidden,
+    dtype,
+    operands,
+    scale_dtype=None,
+    alignment=4,
+    both=None,
+    layout=tensor,
+):
+    """Forward and backward against float64, twice. `operands` maps names to dtypes.
+
+    `both` is a ready route and the reference's, and `layout` makes the inputs' tensors.
+    """
+    route, expected = both or routes(ids, num_experts, padding_alignment=alignment)
     num_rows, is_float8 = len(expected.expert_indices), dtype in ref.FLOAT8S
     result_dtype = "bfloat16" if is_float8 else dtype
     shapes = {"weights": ids.shape, "bias": (num_experts, hidden), "residual": (len(ids), hidden)}
@@ -50,9 +64,9 @@ def check_unpermute(rng, ids, num_experts, hidden, dtype, operands, scale_dtype=
 
     runs = []
     for _ in range(2):
-        leaves = {name: tensor(stored[name], grad=True) for name in operands}
-        y = tensor(stored["y"], dtype, grad=not is_float8)
-        rows = y if scale is None else (y, tensor(scale))
+        leaves = {name: layout(stored[name], grad=True) for name in operands}
+        y = layout(stored["y"], dtype, grad=not is_float8)
+        rows = y if scale is None else (y, layout(scale))
         out = pmd.unpermute(rows, route, **leaves, **named_format)
         wanted, size = (ref.unpermute(route=expected, **one) for one in (exact, sizes))
         assert_rounded(out, wanted, result_dtype, size, ids.shape[1] + 1)
