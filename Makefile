@@ -5,7 +5,7 @@ PADDLE := $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
 SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/installed)
 SOURCES := $(shell find csrc benchmarks tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint compile-cuda
+.PHONY: demo test lint compile-cuda sanitize sanitize-gpu
 
 demo: $(SETUP)
 	PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) examples/demo.py
@@ -23,6 +23,12 @@ lint: $(SETUP)
 
 compile-cuda: $(SETUP)
 	$(PYTHON) setup_ops.py compile-cuda
+
+sanitize: $(SETUP)
+	$(PYTHON) tests/sanitize.py cpu
+
+sanitize-gpu: $(SETUP)
+	$(PYTHON) tests/sanitize.py gpu
 
 .venv/installed: pyproject.toml
 	python3 -m venv .venv
