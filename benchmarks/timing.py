@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from paddle_moe_dispatch._build.toolchain import find_toolkit, run
+from paddle_moe_dispatch._build.toolchain import load_cuda_file
 from paddle_moe_dispatch._paddle import paddle
 
 
@@ -81,12 +80,6 @@ def device_name() -> str:
 
 @functools.cache
 def _gpu_library() -> ctypes.CDLL:
-    major, minor = paddle.device.cuda.get_device_capability()
-    toolkit = find_toolkit()
-    target = f"-arch=sm_{toolkit.nearest(10 * major + minor)}"
-    with tempfile.TemporaryDirectory() as folder:
-        source, path = Path(__file__).with_name("timing.cu"), f"{folder}/timing.so"
-        run([*toolkit.nvcc, "-O3", target, "-shared", "-Xcompiler=-fPIC", str(source), "-o", path])
-        library = ctypes.CDLL(path)
+    library = load_cuda_file(Path(__file__).with_name("timing.cu"))
     library.stop_clock.restype = library.copy_gibibyte_ms.restype = ctypes.c_float
     return library

@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,7 +17,7 @@ from support import array, assert_bits, tensor
 from test_gpu_runtime import capture
 
 import paddle_moe_dispatch as pmd
-from paddle_moe_dispatch._build.toolchain import find_toolkit, run
+from paddle_moe_dispatch._build.toolchain import load_cuda_file
 from paddle_moe_dispatch._paddle import paddle
 from paddle_moe_dispatch.distributed.peer_channel import InProcessGroup
 
@@ -60,25 +59,7 @@ def stress(rounds=10_000):
     """Each rank replays a graph on its stream: draw, wait a while, dispatch, check, combine, check.
     The checks are kernels of stress.cu, so that no rank ever waits for the host."""
     ranks, tokens, hidden, top_k, experts = 8, 48, 136, 4, 32
-    major, minor = paddle.device.cuda.get_device_capability()
-    toolkit = find_toolkit()
-    with tempfile.TemporaryDirectory() as folder:
-        source, target = (
-            Path(__file__).with_name("stress.cu"),
-            f"-arch=sm_{toolkit.nearest(10 * major + minor)}",
-        )
-        run(
-            [
-                *toolkit.nvcc,
-                target,
-                "-shared",
-                "-Xcompiler=-fPIC",
-                str(source),
-                "-o",
-                f"{folder}/stress.so",
-            ]
-        )
-        kernels = ctypes.CDLL(f"{folder}/stress.so")
+    kernels = load_cuda_file(Path(__file__).with_name("stress.cu"))
 
     members = []
     for rank, group in enumerate(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 import shlex
 import shutil
 import subprocess
 import sysconfig
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -123,3 +125,19 @@ def wanted_architectures() -> list[int]:
     if wanted and not usable:
         raise BuildError(f"paddle_moe_dispatch needs sm_70 or later; got sm_{max(wanted)}")
     return usable
+
+
+def load_cuda_file(source: Path) -> ctypes.CDLL:
+    """Compile one self-contained file for the current GPU. Tests and benchmarks have such files."""
+    major, minor = paddle.device.cuda.get_device_capability()
+    toolkit = find_toolkit()
+    flags = [
+        "-O3",
+        f"-arch=sm_{toolkit.nearest(10 * major + minor)}",
+        "-shared",
+        "-Xcompiler=-fPIC",
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        library = f"{folder}/{source.stem}.so"
+        run([*toolkit.nvcc, *flags, str(source), "-o", library])
+        return ctypes.CDLL(library)
