@@ -1,0 +1,39 @@
+"""`python -m paddle_moe_dispatch`."""
+
+import subprocess
+import sys
+
+import pytest
+from support import tensor
+from test_examples import CPU_ONLY, output_of
+
+import paddle_moe_dispatch as pmd
+from paddle_moe_dispatch import __main__ as self_check
+from paddle_moe_dispatch.distributed.local_ranks import num_gpus
+
+
+@pytest.mark.parametrize("where", ["cpu", "gpu_nccl"] if num_gpus() else ["cpu"])
+def test_it_passes(where):
+    variables = CPU_ONLY if where == "cpu" else {}
+    printed = output_of("-m", "paddle_moe_dispatch", "--ranks", 2, **variables)
+    assert printed.count(f"on {where[:3]}") == printed.count("equal to NumPy") >= 3
+    assert ("No GPU is checked" in printed) == (where == "cpu")
+    assert ("peer" in printed) == (where != "cpu") and printed.endswith("All checks passed.\n")
+
+
+def test_a_wrong_result_is_named(place, monkeypatch):
+    def one_value_off(*arguments):
+        y, counts = pmd.moe_a2a_dispatch(*arguments)
+        values = y.numpy()
+        values[-1, -1] += 1
+        return tensor(values), counts
+
+    monkeypatch.setattr(self_check, "moe_a2a_dispatch", one_value_off)
+    with pytest.raises(SystemExit, match=r"WRONG, in moe_a2a_dispatch$"):
+        self_check.check(pmd.Dispatcher(self_check.LOCAL_EXPERTS), "one rank")
+
+
+def test_ranks_that_do_not_finish_fail_the_check():
+    command = [sys.executable, "-m", "paddle_moe_dispatch", "--timeout", "0"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1 and "The check across ranks failed: after 0.0 s" in done.stderr
