@@ -27,6 +27,14 @@ def optional_tensor(value: Any, name: str) -> paddle.Tensor | None:
     return None if value is None else tensor(value, name)
 
 
+def per_slot(value: Any, name: str) -> paddle.Tensor:
+    """Ids or logits. Paddle would copy a strided one before an operator could refuse its size."""
+    slots = tensor(value, name)
+    if paddle.in_dynamic_mode() and not slots.is_contiguous() and slots.size > MAX_ROWS:
+        raise ValueError(f"{name} has shape {list(slots.shape)}; expected fewer than 2^31 elements")
+    return slots
+
+
 def integer(value: Any, name: str, low: int, high: int | None = None) -> int:
     if type(value) is not int:
         if isinstance(value, (bool, *TENSOR_TYPES)) or not hasattr(value, "__index__"):

@@ -40,7 +40,7 @@ def expert_choice_route(
         >>> weights.tolist()[1]
         [0.5, 0.5]
     """
-    logits = check.tensor(logits, "logits")
+    logits = check.per_slot(logits, "logits")
     if isinstance(seq_lens, (list, tuple)):
         lengths = [check.integer(n, f"seq_lens[{b}]", 0) for b, n in enumerate(seq_lens)]
         seq_lens = tensor_beside(np.array(lengths, np.int64), logits)

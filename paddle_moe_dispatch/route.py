@@ -108,7 +108,7 @@ def routemap_digest(
     """
     parts = call(
         "pmd_routemap_digest",
-        check.tensor(expert_idx, "expert_idx"),
+        check.per_slot(expert_idx, "expert_idx"),
         check.optional_tensor(priority, "priority"),
         None,
         check.expert_count(num_experts),
@@ -143,7 +143,7 @@ def dispatch_layout(
     """
     per_rank, per_expert, in_rank = call(
         "pmd_dispatch_layout",
-        check.tensor(expert_idx, "expert_idx"),
+        check.per_slot(expert_idx, "expert_idx"),
         check.expert_count(num_experts),
         check.integer(num_ranks, "num_ranks", 1, check.MAX_EXPERTS),
     )

@@ -69,7 +69,7 @@ def moe_permute(
             " float32 without"
         )
     num_experts = check.expert_count(num_experts)
-    ids = call("pmd_first_slots", check.tensor(expert_routemap_topk, "expert_routemap_topk"))[0]
+    ids = call("pmd_first_slots", check.per_slot(expert_routemap_topk, "expert_routemap_topk"))[0]
     fixed_rows = check.integer(
         override_buffer_size, "override_buffer_size", -(2**63), check.MAX_ROWS
     )
@@ -168,7 +168,7 @@ def moe_unpermute(
     """
     y = check.tensor(hidden_states_unzipped, "hidden_states_unzipped")
     dense = check.tensor(zipped_expertwise_rowmap, "zipped_expertwise_rowmap")
-    ids = check.tensor(expert_routemap_topk, "expert_routemap_topk")
+    ids = check.per_slot(expert_routemap_topk, "expert_routemap_topk")
     probs = check.tensor(token_prob_unzipped, "token_prob_unzipped")
     if paddle.in_dynamic_mode() and ids.ndim and int(total_zipped_tokens) != ids.shape[0]:
         raise ValueError(

@@ -44,7 +44,7 @@ def moe_a2a_dispatch(
     ranks = resolve(group)
     if ranks is None:
         rows, scale = check.rows_and_scale(x, "x")
-        ids = check.tensor(expert_idx, "expert_idx")
+        ids = check.per_slot(expert_idx, "expert_idx")
         y, y_scale, counts, _ = call(
             "pmd_digest_permute", rows, scale, ids, check.expert_count(num_experts)
         )
@@ -54,7 +54,7 @@ def moe_a2a_dispatch(
         ranks,
         lambda: Request(
             *check.rows_and_scale(x, "x"),
-            check.tensor(expert_idx, "expert_idx"),
+            check.per_slot(expert_idx, "expert_idx"),
             even_placement(check.expert_count(num_experts), ranks.nranks),
         ),
     )

@@ -130,7 +130,7 @@ class Dispatcher:
             return Request(
                 rows,
                 scale,
-                _flatten(check.tensor(expert_idx, "expert_idx"), "expert_idx", shape),
+                _flatten(check.per_slot(expert_idx, "expert_idx"), "expert_idx", shape),
                 self._placement,
                 _flatten(check.optional_tensor(weights, "weights"), "weights", shape),
                 self._alignment,
