@@ -1,0 +1,114 @@
+"""Programs, models and checkpoints from each release keep working. Never edit releases/."""
+
+import json
+
+import numpy as np
+import pytest
+import reference as ref
+import release
+from numpy.testing import assert_allclose, assert_array_equal
+from run_saved_models import by_inference, by_jit
+
+import paddle_moe_dispatch as pmd
+from paddle_moe_dispatch._paddle import paddle
+
+each_release = pytest.mark.parametrize(
+    "folder", sorted(release.RELEASES.iterdir()), ids=lambda path: path.name
+)
+each_stored = pytest.mark.parametrize(
+    "folder",
+    sorted(release.RELEASES.glob("*/paddle*")),
+    ids=lambda path: f"{path.parent.name}-{path.name}",
+)
+
+
+def still_takes(promised, present):
+    """Whether every call that the promised parameters allowed still means the same."""
+    if promised is None or present is None:
+        return promised == present
+    old, new = ([one for one in both if one[0] != "*"] for both in (promised, present))
+    added = set(present) - set(promised)
+    is_optional = all("=" in one or one.startswith("**") for one in added)
+    return set(promised) <= set(present) and new[: len(old)] == old and is_optional
+
+
+@pytest.mark.parametrize(
+    ("later", "is_fine"),
+    [
+        (lambda a, b=1, c=2, *, d=3, e=4: None, True),
+        (lambda a, c=2, b=1, *, d=3: None, False),
+        (lambda a, b=2, *, d=3: None, False),
+        (lambda x, b=1, *, d=3: None, False),
+        (lambda a, b=1, *, d=3, e: None, False),
+        (lambda a, b=1: None, False),
+    ],
+)
+def test_what_counts_as_a_break(later, is_fine):
+    promised = release.parameters_of(lambda a, b=1, *, d=3: None)
+    assert still_takes(promised, release.parameters_of(later)) == is_fine
+
+
+@each_release
+def test_the_public_interface(folder):
+    promised, present = (
+        json.loads((folder / "interface.json").read_text()),
+        release.public_interface(),
+    )
+    broken = [
+        name
+        for name in promised
+        if name not in present or not still_takes(promised[name], present[name])
+    ]
+    assert broken == []
+
+
+@each_release
+def test_the_operators(folder):
+    promised, present = (
+        json.loads((folder / "operators.json").read_text()),
+        release.exported_operators(),
+    )
+    assert {name: present.get(name) for name in promised} == promised
+
+
+def expected_of_the_model(ids, x, weights):
+    experts = release.E
+    route = ref.digest(ids, experts, padding_alignment=2, capacity=2, priority=weights)
+    y, bias = ref.permute(x, route), np.arange(experts * release.H).reshape(experts, -1)
+    chosen = ref.expert_choice(ref.softmax(x[None].astype(np.float64)), 2)[0]
+    parts = [
+        ref.unpermute(y, route, weights, bias, x),
+        ref.unpermute(y, route),
+        ref.permute_weights(weights, route),
+        ref.permute(x, ref.digest(ids, experts)),
+        np.array([(ids // 2 == rank).any(axis=1).sum() for rank in range(2)]),
+        np.where(chosen, np.arange(experts), -1),
+        x * (ids >= 0).sum(axis=1, keepdims=True),
+        weights * (ids >= 0),
+    ]
+    return np.concatenate([part.ravel() for part in parts])
+
+
+@each_stored
+@pytest.mark.parametrize("runner", [by_jit, by_inference])
+def test_the_exported_model(folder, runner):
+    this = f"paddle{paddle.__version__[0]}"
+    if folder.name > this or (folder.name < this and runner is by_jit):
+        pytest.skip("Paddle itself does not read that version's programs this way")
+    inputs = release.model_inputs()
+    assert_array_equal(runner(str(folder / "model"), inputs), expected_of_the_model(*inputs))
+
+
+@each_stored
+def test_the_model_holds_every_operator(folder):
+    program = b"".join(path.read_bytes() for path in folder.glob("model.*"))
+    operators = json.loads((folder.parent / "operators.json").read_text())
+    assert [name for name in operators if name.encode() not in program] == []
+
+
+@each_stored
+def test_the_checkpoint_resumes(folder):
+    layer, optimizer = release.layer_and_optimizer(seed=2)
+    assert pmd.load_checkpoint(folder / "checkpoint", layer, optimizer) == {"step": 1}
+    outputs = [release.train_step(layer, optimizer) for _ in range(2)]
+    assert_allclose(outputs, json.loads((folder / "next_outputs.json").read_text()), atol=1e-5)
