@@ -38,7 +38,8 @@ MAIN_JOB = [
 
 def num_buffers(shape: Shape) -> int:
     """Enough sets of inputs and results that none is still in L2 when its turn comes again."""
-    return min(max(8, 2**30 // shape.floor_bytes()), 64)
+    size = shape.floor_bytes()
+    return max(min(max(8, 2**30 // size), 64, 2**33 // size), 1)  # and few enough to fit
 
 
 def draw_ids(shape: Shape, seed: int, routing: str = "uniform") -> NDArray[np.int32]:
