@@ -47,6 +47,18 @@ def scenario_the_contracts_example(world):
     assert (y.numpy().tobytes(), counts.numpy().tolist()) == expected
 
 
+def scenario_an_expert_named_twice_gets_two_rows(world):
+    x = tensor(np.array([[world.rank]], np.float32), grad=True)
+    y, counts = pmd.moe_a2a_dispatch(x, tensor(np.array([[1, 1]])), world.size)
+    sources = (
+        np.arange(world.size, dtype=np.float32) if world.rank == 1 else np.empty(0, np.float32)
+    )
+    assert_bits(y, sources.repeat(2)[:, None])
+    assert_bits(counts, np.full((world.size, 1), 2 * (world.rank == 1), np.int32))
+    backward(y, np.ones(y.shape, np.float32))
+    assert_bits(x.grad, np.full((1, 1), 2, np.float32))
+
+
 def scenario_routings(world):
     for routing, top_k, dtype in itertools.product(ref.ROUTINGS, [1, 2, 8], ref.FLOATS):
         check(world, draw(world, top_k, routing), dtype, hidden=int(world.rng.choice([7, 64])))
