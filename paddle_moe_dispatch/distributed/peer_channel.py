@@ -61,7 +61,7 @@ class PeerOptions:
             raise ValueError(f"timeout is {self.timeout!r}; expected a number of seconds above 0")
 
     def inbox_bytes(self, num_ranks: int) -> int:
-        """The GPU memory that each rank sets aside."""
+        """The GPU memory that each rank sets aside for tokens."""
         return num_ranks * self.max_tokens * self.max_token_bytes
 
 
