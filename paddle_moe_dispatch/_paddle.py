@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import functools
 import importlib
+import zlib  # noqa: F401 (loaded after Paddle 2.6, which exports its own, it crashes on first use)
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
-
-# Paddle 2.6 exports its own zlib, and can crash if this module is loaded after it.
-import numpy.random  # noqa: F401
 
 try:
     import paddle
