@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import argparse
+import subprocess
 
 import numpy as np
 import timing
@@ -59,8 +60,11 @@ def main() -> None:
         results = [time_shape(shape) for shape in shapes]
         if timing.on_gpu() and not options.no_peers:
             paddle.device.cuda.empty_cache()
-            peers = torch_peers.measure("one_device", shapes, "cuda")
-            results = [ours | theirs for ours, theirs in zip(results, peers)]
+            try:
+                peers = torch_peers.measure("one_device", shapes, "cuda")
+                results = [ours | theirs for ours, theirs in zip(results, peers)]
+            except subprocess.CalledProcessError:
+                print("a peer failed, so none is shown; try a smaller --max-tokens")
         print_table(shapes, results)
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from . import Dispatcher, __version__, library_path, moe_a2a_dispatch
 from ._paddle import paddle
-from .distributed.local_ranks import num_gpus, run_local_ranks
+from .distributed.local_ranks import leave_in_order, num_gpus, run_local_ranks
 
 dist = paddle.distributed
 
@@ -97,7 +97,8 @@ def main() -> None:
     if options.ranks < 1:
         parser.error("--ranks must be at least 1")
     if dist.get_world_size() > 1:  # started below, or by paddle.distributed.launch on several hosts
-        return check_as_rank()
+        check_as_rank()
+        return leave_in_order()
 
     say(f"paddle_moe_dispatch {__version__}, Paddle {paddle.__version__}, {library_path()}")
     names = [paddle.device.cuda.get_device_name(i) for i in range(num_gpus())]

@@ -2,6 +2,9 @@ import os
 import zlib
 from pathlib import Path
 
+# Read when Paddle makes its allocator, which would wait 10 s each time that memory runs out.
+os.environ.setdefault("FLAGS_gpu_allocator_retry_time", "0")
+
 import numpy as np
 import pytest
 import support

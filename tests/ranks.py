@@ -8,10 +8,8 @@ import contextlib
 import functools
 import importlib
 import json
-import os
 import sys
 import tempfile
-import time
 import traceback
 import zlib
 from pathlib import Path
@@ -24,7 +22,7 @@ import pytest
 import paddle_moe_dispatch as pmd
 from paddle_moe_dispatch._paddle import paddle
 from paddle_moe_dispatch.distributed import collectives
-from paddle_moe_dispatch.distributed.local_ranks import num_gpus, run_local_ranks
+from paddle_moe_dispatch.distributed.local_ranks import leave_in_order, num_gpus, run_local_ranks
 
 GLOO = [("gloo", 2), ("gloo", 3), ("gloo", 4)]
 NCCL = [("gpu_nccl", 2), ("gpu_nccl", 4)] if num_gpus() else []
@@ -42,11 +40,13 @@ def on_ranks(module_name, worlds=GLOO + NCCL):
     def test(backend, size, scenario):
         reports, trouble = _run(module_name, backend, size)
         outcomes = [report.get(scenario, trouble or "not run") for report in reports]
+        if set(outcomes) == {"skipped"}:
+            pytest.skip("the scenario cannot run here")
         assert set(outcomes) == {"passed"}, "\n".join(
             f"rank {rank}: {outcome}" for rank, outcome in enumerate(outcomes)
         )
         assert not trouble or any(
-            one != "passed" for report in reports for one in report.values()
+            one not in ("passed", "skipped") for report in reports for one in report.values()
         ), trouble
 
     return test
@@ -114,29 +114,14 @@ def _main(module_name, folder):
                 SimpleNamespace(rank=rank, size=size, rng=rng, group=None, folder=Path(folder))
             )
             report[name] = "passed"
+        except pytest.skip.Exception:
+            report[name] = "skipped"
         except BaseException:
             report[name] = traceback.format_exc()
             raise
         finally:
             Path(folder, f"{rank}.json").write_text(json.dumps(report))
-    _leave_in_order(rank, size)
-
-
-def _leave_in_order(rank, size):
-    """The first rank serves Paddle's store, so it leaves after the others have."""
-    pids = paddle.empty([size], "int32")
-    paddle.distributed.stream.all_gather(pids, paddle.to_tensor(np.array([os.getpid()], np.int32)))
-    others = pids.numpy().tolist()[1:] if rank == 0 else []
-    deadline = time.monotonic() + 10
-    while any(map(is_running, others)) and time.monotonic() < deadline:
-        time.sleep(0.05)
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
+    leave_in_order()
 
 
 if __name__ == "__main__":

@@ -61,16 +61,14 @@ def on_cpu():
 
 
 def on_gpu(tools):
-    # A CUDA graph cannot capture the system's allocator, and the memory counts are the pool's.
-    selection = (
-        "(gpu and not nccl and not plain) and not (graph or memory or inbox or process or killed)"
-    )
+    # These need Paddle's pool: for a CUDA graph, for its counts, or for the same memory again.
+    pooled = "graph or memory or inbox or left_alone"
+    selection = f"gpu and not (nccl or plain or process or killed or {pooled})"
     failed = []
     for tool in tools:
-        # A corrupt row map leaves rows unwritten, and the peer transport does so by design.
-        unwritten = ["--check-api-memory-access", "no"] if tool == "initcheck" else []
-        modules = "properties compat peer" + " raw_operators" * (tool != "initcheck")
-        sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *unwritten]
+        # These two read rows that nobody wrote: by a corrupt row map, or past a peer exchange's.
+        modules = "properties compat" + " raw_operators peer" * (tool != "initcheck")
+        sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
         sanitizer += ["--report-api-errors", "no"]  # Paddle and the bad input make calls fail
         if run([*sanitizer, *pytest_on(modules, selection)], {}).returncode:
             failed.append(tool)

@@ -109,15 +109,16 @@ def scenario_sparse_random_traffic(world):
 
 
 def scenario_strided_input(world):
-    if builtins_work():
-        ids, owners = draw(world), np.arange(3 * world.size) // 3
-        xs = [ref.random_values(world.rng, (len(one), 6), "float32") for one in ids]
-        base = tensor(xs[world.rank].T)
-        x, own_ids = base.T, tensor(ids[world.rank].T).T
-        for factor in (1, 2):  # the call must leave `x` a view of its base
-            y, _ = pmd.moe_a2a_dispatch(x, own_ids, len(owners))
-            assert_bits(y, factor * ref.all_to_all(xs, ids, owners, world.rank)[0])
-            base.scale_(2)
+    if not builtins_work():
+        pytest.skip("this Paddle has no kernels for this GPU")
+    ids, owners = draw(world), np.arange(3 * world.size) // 3
+    xs = [ref.random_values(world.rng, (len(one), 6), "float32") for one in ids]
+    base = tensor(xs[world.rank].T)
+    x, own_ids = base.T, tensor(ids[world.rank].T).T
+    for factor in (1, 2):  # the call must leave `x` a view of its base
+        y, _ = pmd.moe_a2a_dispatch(x, own_ids, len(owners))
+        assert_bits(y, factor * ref.all_to_all(xs, ids, owners, world.rank)[0])
+        base.scale_(2)
 
 
 def scenario_a_refusal_reaches_every_rank(world):

@@ -330,7 +330,7 @@ def scenario_recompute(world):
     from paddle.distributed.fleet.utils import recompute
 
     if not builtins_work():
-        return
+        pytest.skip("this Paddle has no kernels for this GPU")
     check_recompute(world, recompute, Case(world))
     check_recompute(world, recompute, Case(world, routing="one_expert"))
 
@@ -362,7 +362,7 @@ def scenario_recompute_with_a_rank_that_receives_nothing(world):
     from paddle.distributed.fleet.utils import recompute
 
     if not builtins_work():
-        return
+        pytest.skip("this Paddle has no kernels for this GPU")
     is_last = world.rank == world.size - 1
     local = tensor(np.array([0] * (world.size - 1) + [3]))
     received = tensor(np.full(world.size, 3 * is_last))

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 
 import paddle_moe_dispatch as pmd
 from paddle_moe_dispatch._paddle import paddle
-from paddle_moe_dispatch.distributed.local_ranks import run_local_ranks
+from paddle_moe_dispatch.distributed.local_ranks import leave_in_order, run_local_ranks
 
 pytestmark = case.needs_fleet
 
@@ -156,4 +156,4 @@ if __name__ == "__main__":
     dist = paddle.distributed
     paddle.set_device("cpu")
     globals()[sys.argv[1]](Path(sys.argv[2]), dist.get_rank(), dist.get_world_size())
-    dist.all_reduce(paddle.ones([1]))  # the first rank serves the store, so it leaves last
+    leave_in_order()

@@ -1,7 +1,11 @@
 """Input past a limit, and running out of memory."""
 
 import contextlib
+import os
 import resource
+import subprocess
+import sys
+import threading
 import time
 from pathlib import Path
 
@@ -136,9 +140,22 @@ def test_out_of_memory_raises_and_the_next_call_works(place, rng, grad, top_k):
         check_round_trip(rng)
 
 
-def test_a_cpu_kernel_works_with_no_memory_for_more_threads(rng):
+def test_a_cpu_kernel_works_with_no_memory_for_more_threads():
+    """In a new process, which has no stacks of earlier threads to use again."""
+    variables = os.environ | {"PADDLE_MOE_DISPATCH_THREADS": "4", "CUDA_VISIBLE_DEVICES": ""}
+    command = ["sh", "-c", 'ulimit -s 8192 && exec "$0" "$1"', sys.executable, __file__]
+    subprocess.run(command, env=variables, check=True, timeout=120)
+
+
+def dispatch_without_threads(rng):
     x, expert_idx = rng.random((2048, 256), np.float32), ref.random_ids(rng, 2048, 2, 4)
-    inputs = tensor(x), tensor(expert_idx)
-    with room_for(6 * MIB):  # a thread's stack takes 8
+    inputs, thread = (tensor(x), tensor(expert_idx)), threading.Thread()
+    with room_for(7 * MIB):  # less than a thread's stack
+        with pytest.raises(RuntimeError, match="start new thread"):
+            thread.start()
         y, _ = pmd.moe_a2a_dispatch(*inputs, 4)
     assert_bits(y, ref.permute(x, ref.digest(expert_idx, 4)))
+
+
+if __name__ == "__main__":
+    dispatch_without_threads(np.random.default_rng(0))

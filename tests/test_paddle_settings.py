@@ -40,7 +40,9 @@ def scenario_amp_casts_no_row_with_leading_axes(world):
 
 
 def scenario_stride_kernels_off(world):
-    paddle.set_flags({"FLAGS_use_stride_kernel": not builtins_work()})  # slices are then kernels
+    if not builtins_work():
+        pytest.skip("slices are then kernels, and this Paddle has none for this GPU")
+    paddle.set_flags({"FLAGS_use_stride_kernel": False})
     try:
         for dtype in ref.FLOATS:
             with_and_without_an_idle_rank(world, dtype)

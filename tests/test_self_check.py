@@ -18,7 +18,8 @@ def test_it_passes(where):
     printed = output_of("-m", "paddle_moe_dispatch", "--ranks", 2, **variables)
     assert printed.count(f"on {where[:3]}") == printed.count("equal to NumPy") >= 3
     assert ("No GPU is checked" in printed) == (where == "cpu")
-    assert ("peer" in printed) == (where != "cpu") and printed.endswith("All checks passed.\n")
+    assert printed.count("peer, on gpu") == (0 if where == "cpu" else 2)
+    assert printed.endswith("All checks passed.\n")
 
 
 def test_a_wrong_result_is_named(place, monkeypatch):

@@ -9,8 +9,13 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
 
 from .._paddle import paddle
+from .._tensors import read, upload
+from . import collectives
 
 
 def num_gpus() -> int:
@@ -42,6 +47,23 @@ def run_local_ranks(
         for rank in ranks:
             rank.kill()
             rank.wait()
+
+
+def leave_in_order() -> None:
+    """Every rank calls this last. The first serves Paddle's store, so it waits for the others."""
+    group = paddle.distributed.get_group()
+    mine = upload(np.array([os.getpid()], np.int32), collectives.place_of(group))
+    pids = read(collectives.all_gather(group, mine)).tolist()
+    deadline = time.monotonic() + 10
+    while group.rank == 0 and any(map(is_running, pids[1:])) and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
+def is_running(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
 
 
 def _environments(num_ranks: int, on_gpu: bool) -> list[dict[str, str]]:
