@@ -96,7 +96,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.ranks < 1:
         parser.error("--ranks must be at least 1")
-    if dist.get_world_size() > 1:  # started below, or by paddle.distributed.launch on several hosts
+    if dist.get_world_size() > 1:  # one of the ranks that are started below
         check_as_rank()
         return leave_in_order()
 

@@ -70,7 +70,7 @@ def test_a_wheel_builds_on_first_import(project, python, tmp_path):
     run(python, "-m", "pip", "install", next(tmp_path.glob("*.whl")), cwd=tmp_path)
     cache = {"PADDLE_MOE_DISPATCH_CACHE": str(tmp_path / "cache")}
     assert check_main_job(python, **cache).count("compiling its operators") == 1
-    assert "compiling" not in check_main_job(python, **cache)
+    assert "compiling its operators" not in check_main_job(python, **cache)
 
 
 def test_a_git_url(project, python):
