@@ -50,6 +50,12 @@ def optional_integer(value: Any, name: str, low: int, high: int | None = None) -
     return UNSET if value is None else integer(value, name, low, high)
 
 
+def one_of(value: Any, name: str, *choices: str) -> str:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; expected {' or '.join(map(repr, choices))}")
+    return str(value)
+
+
 def expert_count(value: Any) -> int:
     return integer(value, "num_experts", 1, MAX_EXPERTS)
 

@@ -113,10 +113,9 @@ def unpermute(
 
 def float8_attribute(rows: paddle.Tensor, float8_format: str | None) -> str:
     """How the gather should read uint8 rows. Empty leaves it to their dtype."""
-    if float8_format not in (None, "e4m3", "e5m2"):
-        raise ValueError(f"float8_format is {float8_format!r}; expected 'e4m3' or 'e5m2'")
-    is_float8 = not HAS_FLOAT8 and dtype_name(rows.dtype) == "uint8"
-    return float8_format or ("e4m3" if is_float8 else "")
+    if float8_format is not None:
+        return check.one_of(float8_format, "float8_format", "e4m3", "e5m2")
+    return "e4m3" if not HAS_FLOAT8 and dtype_name(rows.dtype) == "uint8" else ""
 
 
 def gather(

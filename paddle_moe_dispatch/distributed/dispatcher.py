@@ -62,8 +62,7 @@ class Dispatcher:
         transport: str = "collective",
         **options: Any,
     ) -> None:
-        if transport not in ("collective", "peer"):
-            raise ValueError(f"transport is {transport!r}; expected 'collective' or 'peer'")
+        check.one_of(transport, "transport", "collective", "peer")
         if options and transport != "peer":
             raise TypeError(f"transport 'collective' takes no options; got {', '.join(options)}")
         ranks = resolve(group)

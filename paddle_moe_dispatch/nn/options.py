@@ -16,12 +16,6 @@ def number(value: Any, name: str, *, allow_zero: bool = False) -> float:
     return float(value)
 
 
-def one_of(value: Any, name: str, *choices: str) -> str:
-    if value not in choices:
-        raise ValueError(f"{name} is {value!r}; expected {' or '.join(map(repr, choices))}")
-    return str(value)
-
-
 def even_share(factor: float, num_tokens: int, top_k: int, num_experts: int) -> int:
     """`factor` times the slots that an expert gets under even routing, rounded up."""
     return math.ceil(round(factor * num_tokens * top_k / num_experts, 6))

@@ -7,7 +7,7 @@ from typing import Any
 from .. import _arguments as check
 from .._paddle import paddle, untraced, without_amp
 from ..expert_choice import expert_choice_route
-from .options import even_share, number, one_of
+from .options import even_share, number
 
 F = paddle.nn.functional
 
@@ -74,8 +74,8 @@ class TopKRouter(_Gate):
         aux_loss_per_sequence: bool = False,
     ) -> None:
         super().__init__(hidden_size, num_experts, top_k)
-        self.score = one_of(score, "score", "softmax", "sigmoid")
-        self.group_score = one_of(group_score, "group_score", "top2", "max")
+        self.score = check.one_of(score, "score", "softmax", "sigmoid")
+        self.group_score = check.one_of(group_score, "group_score", "top2", "max")
         self.renormalize, self.aux_loss_per_sequence = renormalize, aux_loss_per_sequence
         self.routed_scale = number(routed_scale, "routed_scale")
         self.num_groups = check.integer(num_groups, "num_groups", 1, num_experts)
