@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -65,9 +66,14 @@ class Path:
 
     group: Group
     send_map: paddle.Tensor
-    send_ranks: paddle.Tensor  # one for each row of the send buffer, and none to spare
+    all_send_ranks: paddle.Tensor  # the plan's, with its -1s at the end
     tokens_sent: list[int]  # by rank
     tokens_received: list[int]
+
+    @cached_property
+    def send_ranks(self) -> paddle.Tensor:
+        """One for each row of the send buffer. A forward dispatch never asks for it."""
+        return self.all_send_ranks[: sum(self.tokens_sent)]
 
     def out(self, rows: paddle.Tensor) -> paddle.Tensor:
         return collectives.all_to_all(self.group, rows, self.tokens_sent, self.tokens_received)
@@ -124,7 +130,7 @@ def exchange(group: Group, make_request: Callable[[], Request]) -> Arrival:
     placement = request.placement
     num_rows = rows_per_rank(headers, placement)[group.rank]
     sent, received = headers.tokens[group.rank].tolist(), headers.tokens[:, group.rank].tolist()
-    path = Path(group, planned.send_map, planned.send_ranks[: sum(sent)], sent, received)
+    path = Path(group, planned.send_map, planned.send_ranks, sent, received)
     planes = (x, request.scale, planned.slot_homes, request.weights)
     wire = path.out(call("pmd_exchange_pack", *planes, path.send_map, sum(sent))[0])
     experts = (
