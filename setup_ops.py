@@ -53,8 +53,8 @@ def _has_setuptools(major: int) -> bool:
 
 
 def compile_cuda() -> None:
-    from paddle_moe_dispatch._build.recipe import Recipe
-    from paddle_moe_dispatch._build.toolchain import wanted_architectures
+    from paddle_moe_dispatch._native.build.recipe import Recipe
+    from paddle_moe_dispatch._native.build.toolchain import wanted_architectures
 
     recipe = Recipe.find(with_cuda=True, architectures=wanted_architectures())
     with tempfile.TemporaryDirectory() as folder:

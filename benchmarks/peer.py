@@ -21,14 +21,14 @@ import timing
 from shapes import TRAINING, Shape, draw_bfloat16, draw_ids
 
 import paddle_moe_dispatch as pmd
-from paddle_moe_dispatch._ops import call
+from paddle_moe_dispatch._native.ops import call
 from paddle_moe_dispatch._paddle import paddle
-from paddle_moe_dispatch._tensors import empty
-from paddle_moe_dispatch.distributed.exchange import Plan, Request, Unpacked, plan
-from paddle_moe_dispatch.distributed.header import Headers
-from paddle_moe_dispatch.distributed.peer_channel import InProcessGroup
-from paddle_moe_dispatch.distributed.placement import even_placement
-from paddle_moe_dispatch.permutation import gather
+from paddle_moe_dispatch._paddle.tensors import empty
+from paddle_moe_dispatch.dispatch.exchange import Plan, Request, Unpacked, plan
+from paddle_moe_dispatch.dispatch.header import Headers
+from paddle_moe_dispatch.dispatch.placement import even_placement
+from paddle_moe_dispatch.dispatch.transports.peer_channel import InProcessGroup
+from paddle_moe_dispatch.ops.permutation import gather
 
 RANKS = 8
 Inputs = tuple[paddle.Tensor, paddle.Tensor, paddle.Tensor]

@@ -27,8 +27,8 @@ from shapes import TRAINING, Shape, draw_bfloat16, draw_ids
 
 import paddle_moe_dispatch as pmd
 from paddle_moe_dispatch._paddle import paddle
-from paddle_moe_dispatch.distributed import collectives
-from paddle_moe_dispatch.distributed.local_ranks import num_gpus, run_local_ranks
+from paddle_moe_dispatch.comm import collectives
+from paddle_moe_dispatch.testing.local_ranks import num_gpus, run_local_ranks
 
 Trip = Callable[[paddle.Tensor, paddle.Tensor, paddle.Tensor], paddle.Tensor]
 dist = paddle.distributed

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from paddle_moe_dispatch._build.toolchain import load_cuda_file
+from paddle_moe_dispatch._native.build.toolchain import load_cuda_file
 from paddle_moe_dispatch._paddle import paddle
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import paddle_moe_dispatch as pmd
-from paddle_moe_dispatch.distributed.local_ranks import leave_in_order, num_gpus, run_local_ranks
+from paddle_moe_dispatch.testing.local_ranks import leave_in_order, num_gpus, run_local_ranks
 
 import paddle  # isort: skip
 

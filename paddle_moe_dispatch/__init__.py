@@ -3,26 +3,28 @@
 Importing the package registers its operators, and builds them first if need be.
 """
 
-from . import compat
-from ._library import LIBRARY as _LIBRARY
-from .distributed.all_to_all import moe_a2a_dispatch
-from .distributed.autograd import one_backward_pass
-from .distributed.dispatcher import Dispatcher
-from .distributed.groups import new_group, safe_gloo_groups
-from .distributed.handle import Dispatched
-from .distributed.peer_channel import PeerOptions
-from .expert_choice import expert_choice_route
-from .nn.checkpoint import gather_state_dict, load_checkpoint, save_checkpoint
+from . import _moved, compat
+from ._native.library import LIBRARY as _LIBRARY
+from .checkpoint.state import gather_state_dict, load_checkpoint, save_checkpoint
+from .comm.groups import new_group, safe_gloo_groups
+from .dispatch.all_to_all import moe_a2a_dispatch
+from .dispatch.autograd import one_backward_pass
+from .dispatch.dispatcher import Dispatcher
+from .dispatch.handle import Dispatched
+from .dispatch.transports.peer_channel import PeerOptions
 from .nn.experts import SwiGLU
 from .nn.layer import MoELayer, moe_layers
-from .nn.load import ExpertLoad, balanced_placement
-from .nn.optimizer import distributed_optimizer
-from .nn.parallel import expert_groups
 from .nn.router import ExpertChoiceRouter, TopKRouter
-from .permutation import permute, permute_weights, unpermute
-from .route import Route, dispatch_layout, routemap_digest
+from .ops.expert_choice import expert_choice_route
+from .ops.permutation import permute, permute_weights, unpermute
+from .ops.route import Route, dispatch_layout, routemap_digest
+from .training.load import ExpertLoad, balanced_placement
+from .training.optimizer import distributed_optimizer
+from .training.parallel import expert_groups
 
 __version__ = "0.1.0"
+
+_moved.register()
 
 __all__ = [
     "Dispatched",

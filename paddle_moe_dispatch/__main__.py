@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from . import Dispatcher, __version__, library_path, moe_a2a_dispatch
 from ._paddle import paddle
-from .distributed.local_ranks import leave_in_order, num_gpus, run_local_ranks
+from .testing.local_ranks import leave_in_order, num_gpus, run_local_ranks
 
 dist = paddle.distributed
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Any, TypeVar, Union
 
-from ._ops import UNSET
+from ._native.ops import UNSET
 from ._paddle import TENSOR_TYPES, dtype_name, paddle
 
 MAX_EXPERTS = 4096

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import support
 
-from paddle_moe_dispatch._ops import force_plain_kernels
+from paddle_moe_dispatch._native.ops import force_plain_kernels
 from paddle_moe_dispatch._paddle import paddle
-from paddle_moe_dispatch.distributed.local_ranks import num_gpus
+from paddle_moe_dispatch.testing.local_ranks import num_gpus
 
 GPU_PLACES = ["gpu", "gpu_plain"] if num_gpus() else []
 # Ranks and examples run in other processes, which must import this checkout too.

@@ -17,9 +17,9 @@ from support import array, assert_bits, tensor
 from test_gpu_runtime import capture
 
 import paddle_moe_dispatch as pmd
-from paddle_moe_dispatch._build.toolchain import load_cuda_file
+from paddle_moe_dispatch._native.build.toolchain import load_cuda_file
 from paddle_moe_dispatch._paddle import paddle
-from paddle_moe_dispatch.distributed.peer_channel import InProcessGroup
+from paddle_moe_dispatch.dispatch.transports.peer_channel import InProcessGroup
 
 
 def on_cpu():

@@ -21,8 +21,8 @@ import pytest
 
 import paddle_moe_dispatch as pmd
 from paddle_moe_dispatch._paddle import paddle
-from paddle_moe_dispatch.distributed import collectives
-from paddle_moe_dispatch.distributed.local_ranks import leave_in_order, num_gpus, run_local_ranks
+from paddle_moe_dispatch.comm import collectives
+from paddle_moe_dispatch.testing.local_ranks import leave_in_order, num_gpus, run_local_ranks
 
 GLOO = [("gloo", 2), ("gloo", 3), ("gloo", 4)]
 NCCL = [("gpu_nccl", 2), ("gpu_nccl", 4)] if num_gpus() else []

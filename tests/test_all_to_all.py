@@ -10,7 +10,7 @@ from support import assert_bits, backward, builtins_work, tensor
 
 import paddle_moe_dispatch as pmd
 from paddle_moe_dispatch._paddle import paddle
-from paddle_moe_dispatch.distributed import collectives
+from paddle_moe_dispatch.comm import collectives
 
 
 def draw(world, top_k=3, routing="empty_slots", per_rank=3, sizes=None):

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import paddle_moe_dispatch as pmd
-from paddle_moe_dispatch._build import cache, recipe, toolchain
+from paddle_moe_dispatch._native.build import cache, recipe, toolchain
 from paddle_moe_dispatch._paddle import paddle
 
 ROOT = Path(__file__).parents[1]
@@ -103,7 +103,7 @@ def test_what_causes_a_rebuild(sandbox, monkeypatch):
     monkeypatch.setattr(recipe, "SOURCES", sources)
     assert cache.ensure_library() == libraries[0]
     for change in [
-        lambda: (sources / "kernels/common.h").write_text("// edited"),
+        lambda: (sources / "kernels/common/common.h").write_text("// edited"),
         lambda: monkeypatch.setenv("PADDLE_MOE_DISPATCH_CXXFLAGS", "-g"),
         lambda: monkeypatch.setattr(paddle, "__version__", "3.99.0"),
         lambda: monkeypatch.setattr(paddle.version, "commit", "another"),

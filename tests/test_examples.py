@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from paddle_moe_dispatch.distributed.local_ranks import num_gpus
+from paddle_moe_dispatch.testing.local_ranks import num_gpus
 
 ROOT = Path(__file__).parents[1]
 CPU_ONLY = {"CUDA_VISIBLE_DEVICES": ""}

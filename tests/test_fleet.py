@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 
 import paddle_moe_dispatch as pmd
 from paddle_moe_dispatch._paddle import paddle
-from paddle_moe_dispatch.distributed.local_ranks import leave_in_order, run_local_ranks
+from paddle_moe_dispatch.testing.local_ranks import leave_in_order, run_local_ranks
 
 pytestmark = case.needs_fleet
 

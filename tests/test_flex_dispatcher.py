@@ -15,7 +15,7 @@ from support import tensor
 import paddle_moe_dispatch as pmd
 from paddle_moe_dispatch._paddle import paddle
 from paddle_moe_dispatch.compat import MoEFlexTokenDispatcher
-from paddle_moe_dispatch.distributed.local_ranks import run_local_ranks
+from paddle_moe_dispatch.testing.local_ranks import run_local_ranks
 
 H, E, K = 6, 4, 2
 

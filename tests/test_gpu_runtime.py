@@ -7,8 +7,8 @@ from support import array, assert_bits, assert_rounded, assert_route, backward, 
 
 import paddle_moe_dispatch as pmd
 from paddle_moe_dispatch._paddle import paddle
-from paddle_moe_dispatch._tensors import empty, read
-from paddle_moe_dispatch.distributed.local_ranks import num_gpus
+from paddle_moe_dispatch._paddle.tensors import empty, read
+from paddle_moe_dispatch.testing.local_ranks import num_gpus
 
 
 def capture(body):

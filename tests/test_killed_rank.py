@@ -13,8 +13,8 @@ from support import backward, tensor
 
 import paddle_moe_dispatch as pmd
 from paddle_moe_dispatch._paddle import paddle
-from paddle_moe_dispatch.distributed import collectives
-from paddle_moe_dispatch.distributed.local_ranks import is_running, num_gpus
+from paddle_moe_dispatch.comm import collectives
+from paddle_moe_dispatch.testing.local_ranks import is_running, num_gpus
 
 
 @pytest.mark.skipif(num_gpus() == 1, reason="launch would give each rank a GPU")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import paddle_moe_dispatch as pmd
-from paddle_moe_dispatch.distributed.handle import Counts
+from paddle_moe_dispatch.dispatch.handle import Counts
 
 
 def counts(slots, owners, dropped=(0, 0)):

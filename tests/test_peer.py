@@ -19,8 +19,8 @@ from test_gpu_runtime import capture
 
 import paddle_moe_dispatch as pmd
 from paddle_moe_dispatch._paddle import paddle
-from paddle_moe_dispatch.distributed import peer_channel
-from paddle_moe_dispatch.distributed.local_ranks import run_local_ranks
+from paddle_moe_dispatch.dispatch.transports import peer_channel
+from paddle_moe_dispatch.testing.local_ranks import run_local_ranks
 
 OPTIONS = {"transport": "peer", "max_tokens": 24, "max_token_bytes": 1024, "timeout": 60}
 PROGRAMS = Path(__file__).with_name("peer_programs.py")
@@ -307,7 +307,9 @@ def scenario_construction_fails_on_every_rank(world):
         with pytest.raises(ValueError, match="disagree on max_tokens"):
             pmd.Dispatcher(12, world.group, transport="peer", max_tokens=4 + last)
         with (
-            mock.patch("paddle_moe_dispatch.distributed.peer_channel._host", lambda: str(last)),
+            mock.patch(
+                "paddle_moe_dispatch.dispatch.transports.peer_channel._host", lambda: str(last)
+            ),
             pytest.raises(RuntimeError, match=r'different hosts.*transport="collective"'),
         ):
             pmd.Dispatcher(12, world.group, transport="peer", max_tokens=4)

@@ -10,7 +10,7 @@ import pytest
 import reference as ref
 from support import array, assert_bits, draws, tensor
 
-from paddle_moe_dispatch._ops import call
+from paddle_moe_dispatch._native.ops import call
 from paddle_moe_dispatch._paddle import dtype_name, paddle
 
 T, H, K, E, W = 6, 8, 3, 4, 2

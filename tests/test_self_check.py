@@ -9,7 +9,7 @@ from test_examples import CPU_ONLY, output_of
 
 import paddle_moe_dispatch as pmd
 from paddle_moe_dispatch import __main__ as self_check
-from paddle_moe_dispatch.distributed.local_ranks import num_gpus
+from paddle_moe_dispatch.testing.local_ranks import num_gpus
 
 
 @pytest.mark.parametrize("where", ["cpu", "gpu_nccl"] if num_gpus() else ["cpu"])

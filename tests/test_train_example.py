@@ -8,7 +8,7 @@ from pathlib import Path
 
 from training_case import needs_fleet
 
-from paddle_moe_dispatch.distributed.local_ranks import run_local_ranks
+from paddle_moe_dispatch.testing.local_ranks import run_local_ranks
 
 SCRIPT = str(Path(__file__).parents[1] / "examples" / "train_moe_lm.py")
 

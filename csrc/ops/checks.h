@@ -5,8 +5,8 @@
 #include <initializer_list>
 #include <sstream>
 
-#include "kernels/numeric.h"
-#include "ops/paddle_compat.h"
+#include "kernels/common/numeric.h"
+#include "paddle/internals.h"
 
 #define PMD_REQUIRE(condition, ...)                                     \
   do {                                                                  \

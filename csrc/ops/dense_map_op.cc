@@ -1,5 +1,5 @@
 // Between this library's [T, K] row map and the [T, E] map of Paddle's moe_permute.
-#include "kernels/slots.h"
+#include "kernels/slots/slots.h"
 #include "ops/registration.h"
 
 namespace pmd {

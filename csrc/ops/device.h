@@ -5,7 +5,7 @@
 #include <optional>
 #include <stdexcept>
 
-#include "kernels/runtime.h"
+#include "kernels/common/runtime.h"
 #include "ops/checks.h"
 
 namespace pmd {

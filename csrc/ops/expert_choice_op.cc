@@ -1,5 +1,5 @@
 // pmd_expert_choice
-#include "kernels/expert_choice.h"
+#include "kernels/expert_choice/expert_choice.h"
 #include "ops/registration.h"
 
 namespace pmd {

@@ -1,7 +1,7 @@
 // Checks the inputs of a gather.
 #pragma once
 
-#include "kernels/gather.h"
+#include "kernels/gather/gather.h"
 #include "ops/device.h"
 
 namespace pmd {

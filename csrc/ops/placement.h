@@ -1,7 +1,7 @@
 // What the operators on both sides of an exchange check alike.
 #pragma once
 
-#include "kernels/exchange.h"
+#include "kernels/exchange/exchange.h"
 #include "ops/device.h"
 
 namespace pmd {

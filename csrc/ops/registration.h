@@ -17,7 +17,7 @@ using Dtypes = std::vector<DataType>;
 using MaybeShape = paddle::optional<Shape>;
 using MaybeDtype = paddle::optional<DataType>;
 
-// Each forward kernel can also be called with a plain list of arguments, by python/direct.cc.
+// Each forward kernel can also be called with a plain list of arguments, by bindings/direct.cc.
 using Argument = std::variant<Tensor, bool, int64_t, std::string, std::vector<int>>;
 using DirectKernel = std::function<Tensors(const std::vector<Argument>&)>;
 

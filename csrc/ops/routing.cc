@@ -1,6 +1,6 @@
 #include "ops/routing.h"
 
-#include "kernels/gather.h"
+#include "kernels/gather/gather.h"
 
 namespace pmd {
 

@@ -1,8 +1,8 @@
 // What the adapters that run a digest or move rows have in common.
 #pragma once
 
-#include "kernels/digest.h"
-#include "kernels/scatter.h"
+#include "kernels/digest/digest.h"
+#include "kernels/scatter/scatter.h"
 #include "ops/device.h"
 
 namespace pmd {

@@ -1,6 +1,6 @@
 // pmd_unpermute: the gather with weights, bias, residual or float8 rows.
-#include "kernels/gather.h"
-#include "kernels/slots.h"
+#include "kernels/gather/gather.h"
+#include "kernels/slots/slots.h"
 #include "ops/gather_inputs.h"
 #include "ops/registration.h"
 

@@ -1,5 +1,5 @@
 // pmd_permute_weights and pmd_unpermute_weights: one float per slot, to rows and back.
-#include "kernels/slots.h"
+#include "kernels/slots/slots.h"
 #include "ops/registration.h"
 
 namespace pmd {

@@ -6,10 +6,10 @@ import math
 
 from .. import _arguments as check
 from .._paddle import paddle
-from .._tensors import empty, reshape
-from ..distributed.dispatcher import Dispatcher
-from ..distributed.groups import Group
-from ..distributed.handle import Handle
+from .._paddle.tensors import empty, reshape
+from ..comm.groups import Group
+from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.handle import Handle
 from ..nn.gradients import zeros_after
 
 

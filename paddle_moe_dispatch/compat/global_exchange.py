@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 from .. import _arguments as check
 from .._paddle import dtype_name, paddle, untraced
-from .._tensors import read, tensor_beside
-from ..distributed.all_to_all import moe_a2a_dispatch
-from ..distributed.exchange import Request, exchange
-from ..distributed.groups import Group, resolve
-from ..distributed.placement import even_placement
+from .._paddle.tensors import read, tensor_beside
+from ..comm.groups import Group, resolve
+from ..dispatch.all_to_all import moe_a2a_dispatch
+from ..dispatch.exchange import Request, exchange
+from ..dispatch.placement import even_placement
 
 
 @untraced

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from .. import _arguments as check
-from .._ops import UNSET, call, constant
+from .._native.ops import UNSET, call, constant
 from .._paddle import dtype_name, paddle, untraced
-from .._tensors import read, tensor_beside
-from ..permutation import gather, permute_weights
-from ..route import Route, invalid_id_message, routemap_digest
+from .._paddle.tensors import read, tensor_beside
+from ..ops.permutation import gather, permute_weights
+from ..ops.route import Route, invalid_id_message, routemap_digest
 
 
 @untraced

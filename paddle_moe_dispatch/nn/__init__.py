@@ -1,1 +1,1 @@
-"""`MoELayer`, and what trains, stores and balances a model made of it."""
+"""`MoELayer`, its routers and its experts."""

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from .. import _arguments as check
 from .._paddle import keep_random_state, paddle, untraced, without_amp
-from .._tensors import zeros
-from ..distributed.handle import Dispatched
+from .._paddle.tensors import zeros
+from ..dispatch.handle import Dispatched
 from .gradients import attach_zeros
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from .._paddle import paddle
-from .._tensors import zeros
-from ..distributed.autograd import record
+from .._paddle.tensors import zeros
+from ..dispatch.autograd import record
 
 
 def attach(carrier: paddle.Tensor, scalar: paddle.Tensor, gradient: float) -> paddle.Tensor:

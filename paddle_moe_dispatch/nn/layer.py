@@ -9,11 +9,11 @@ import numpy as np
 
 from .. import _arguments as check
 from .._paddle import paddle, untraced
-from .._tensors import read, upload
-from ..distributed.dispatcher import Dispatcher
-from ..distributed.groups import Group, dist, resolve
-from ..distributed.handle import Counts
-from . import parallel
+from .._paddle.tensors import read, upload
+from ..comm.groups import Group, dist, resolve
+from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.handle import Counts
+from ..training import parallel
 from .experts import SwiGLU, make_experts, run_experts, trace_experts
 from .gradients import attach, attach_zeros, zeros_after
 from .options import even_share, number

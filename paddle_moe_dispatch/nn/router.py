@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import _arguments as check
 from .._paddle import paddle, untraced, without_amp
-from ..expert_choice import expert_choice_route
+from ..ops.expert_choice import expert_choice_route
 from .options import even_share, number
 
 F = paddle.nn.functional

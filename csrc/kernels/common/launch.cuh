@@ -1,0 +1,79 @@
+// Launching kernels: errors, what the GPU offers, and compile-time buckets.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <type_traits>
+
+#include "kernels/common/common.h"
+
+namespace pmd {
+
+constexpr int kWarpSize = 32;
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+void CheckCuda(cudaError_t error, const char* what);
+
+inline cudaStream_t StreamOf(const CudaContext& ctx) {
+  return static_cast<cudaStream_t>(ctx.stream);
+}
+
+struct GpuTraits {
+  int num_sms;
+  bool hopper;  // may use what sm_90 added
+};
+GpuTraits TraitsOf(const CudaContext& ctx);
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  size_t shared_bytes = 0;
+  bool may_overlap = true;
+};
+
+// The blocks for a kernel that loops over work which would fill at most `blocks`.
+inline int64_t LoopingBlocks(const CudaContext& ctx, int64_t blocks) {
+  return Min<int64_t>(blocks, ctx.max_blocks > 0 ? ctx.max_blocks : 64 * TraitsOf(ctx).num_sms);
+}
+
+// On Hopper a kernel may start while the one before it still runs. So every kernel launched here
+// calls WaitForPriorKernel() before it reads or writes global memory.
+template <typename... Params, typename... Args>
+void Launch(const CudaContext& ctx, void (*kernel)(Params...), Grid grid, const Args&... args) {
+  if (grid.blocks == 0) return;
+  if (grid.blocks > INT32_MAX) CheckCuda(cudaErrorInvalidConfiguration, "sizing a grid");
+  if (grid.shared_bytes > 40 << 10) {  // the default limit of 48 KiB counts static memory too
+    CheckCuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                   static_cast<int>(grid.shared_bytes)),
+              "reserving shared memory");
+  }
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{};
+  config.gridDim = static_cast<unsigned>(grid.blocks);
+  config.blockDim = grid.threads;
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = StreamOf(ctx);
+  config.attrs = &overlap;
+  config.numAttrs = grid.may_overlap && TraitsOf(ctx).hopper;
+  CheckCuda(cudaLaunchKernelEx(&config, kernel, args...), "launching a kernel");
+}
+
+// The largest power of two, up to 16, that divides every one of these addresses and sizes.
+template <typename... Values>
+int CommonAlignment(Values... values) {
+  const uint64_t bits = (16 | ... | (uint64_t)values);
+  return static_cast<int>(bits & -bits);
+}
+
+// Calls `body` with the first bucket that holds `value`, or with the last, as a constant.
+template <int Bucket, int... Larger, typename Body>
+void VisitBucket(int value, Body&& body) {
+  if constexpr (sizeof...(Larger) > 0) {
+    if (value > Bucket) return VisitBucket<Larger...>(value, body);
+  }
+  body(std::integral_constant<int, Bucket>{});
+}
+
+}  // namespace pmd

@@ -1,0 +1,91 @@
+#include "kernels/common/runtime.h"
+
+#include <dlfcn.h>
+
+#include <atomic>
+#include <stdexcept>
+#include <string>
+
+#include "kernels/common/launch.cuh"
+
+namespace pmd {
+namespace {
+
+std::atomic<bool> force_plain{false};
+
+__global__ void ProbeKernel() {}
+
+GpuTraits QueryTraits(int device) {
+  GpuTraits traits{};
+  CheckCuda(cudaDeviceGetAttribute(&traits.num_sms, cudaDevAttrMultiProcessorCount, device),
+            "querying the GPU");
+  // Ask what the code was compiled for, not what the GPU is: older PTX run on Hopper has no waits.
+  cudaFuncAttributes code{};
+  CheckCuda(cudaFuncGetAttributes(&code, ProbeKernel), "loading the kernels for this GPU");
+  // Graphs capture overlapping launches from CUDA 12.3 on, and the driver may be the older one.
+  int driver = 0;
+  CheckCuda(cudaDriverGetVersion(&driver), "querying the driver");
+  traits.hopper = code.ptxVersion >= 90 && Min(driver, CUDART_VERSION) >= 12030;
+  return traits;
+}
+
+// A thread that has chosen no GPU reports GPU 0. Only the driver can tell the two apart.
+bool ThreadHasContext() {
+  static const auto get_current = [] {
+    void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+    return reinterpret_cast<int (*)(void**)>(driver ? dlsym(driver, "cuCtxGetCurrent") : nullptr);
+  }();
+  void* context = nullptr;
+  return !get_current || get_current(&context) != 0 || context;
+}
+
+}  // namespace
+
+void CheckCuda(cudaError_t error, const char* what) {
+  if (error == cudaSuccess) return;
+  cudaGetLastError();
+  throw std::runtime_error(std::string("CUDA failed ") + what + ": " + cudaGetErrorString(error));
+}
+
+GpuTraits TraitsOf(const CudaContext& ctx) {
+  thread_local int device = -1;
+  thread_local GpuTraits traits;
+  if (device != ctx.device) {
+    traits = QueryTraits(ctx.device);
+    device = ctx.device;
+  }
+  return {traits.num_sms, traits.hopper && !force_plain.load(std::memory_order_relaxed)};
+}
+
+CudaDeviceGuard::CudaDeviceGuard(int device) {
+  int current = 0;
+  CheckCuda(cudaGetDevice(&current), "finding the current GPU");
+  if (current == device) return;
+  // Going back to a GPU that was never chosen would make a context there, of some 500 MB.
+  if (ThreadHasContext()) previous_ = current;
+  CheckCuda(cudaSetDevice(device), "selecting the GPU");
+}
+
+CudaDeviceGuard::~CudaDeviceGuard() {
+  if (previous_ >= 0) cudaSetDevice(previous_);
+}
+
+bool IsCapturing(const CudaContext& ctx) {
+  cudaStreamCaptureStatus status;
+  CheckCuda(cudaStreamIsCapturing(StreamOf(ctx), &status), "querying the stream");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+void CopyBytes(const CudaContext& ctx, void* to, const void* from, size_t bytes) {
+  if (bytes == 0) return;
+  CheckCuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, StreamOf(ctx)), "copying");
+}
+
+void ReadBytes(const CudaContext& ctx, void* to, const void* from, size_t bytes) {
+  CopyBytes(ctx, to, from, bytes);
+  CheckCuda(cudaStreamSynchronize(StreamOf(ctx)), "waiting for a copy");
+}
+
+}  // namespace pmd
+
+void pmd_force_plain_kernels(int plain) { pmd::force_plain = plain != 0; }

@@ -1,0 +1,54 @@
+// The softmax of expert-choice routing and its gradient.
+#include "kernels/common/parallel.h"
+#include "kernels/expert_choice/expert_choice.h"
+
+namespace pmd {
+namespace {
+
+constexpr int kBytesPerLogit = 64;  // what its exponentials cost, in bytes moved
+
+struct OneThread {
+  static constexpr int kSize = 1;
+  static constexpr int lane = 0;
+
+  template <typename T>
+  T Total(T value) const {
+    return value;
+  }
+  template <typename T>
+  T Largest(T value) const {
+    return value;
+  }
+};
+
+template <typename Sum>
+void ScoreToken(const ChoiceArgs& args, int64_t token, Sum* scores) {
+  const int64_t first = token * args.num_experts, sequence = token / args.seq_len;
+  const auto softmax = Softmax<Sum>::Of(OneThread{}, args.logits, first, args.num_experts);
+  Sum* column = scores + sequence * args.num_experts * args.seq_len + token % args.seq_len;
+  for (int e = 0; e < args.num_experts; ++e) {
+    column[e * args.seq_len] = softmax(args.logits.Load<Sum>(first + e));
+    args.expert_idx[first + e] = -1;
+    args.weights.Store(first + e, Sum{0});
+  }
+}
+
+}  // namespace
+
+void ScoreTokens(const CpuContext&, const ChoiceArgs& args, void* scores) {
+  VisitSum(args.logits.type, [&](auto sum) {
+    ForEachIndex(args.batch * args.seq_len, kBytesPerLogit * args.num_experts, [&](int64_t token) {
+      ScoreToken(args, token, static_cast<decltype(sum)*>(scores));
+    });
+  });
+}
+
+void ExpertChoiceGrad(const CpuContext&, const ChoiceGradArgs& args) {
+  VisitSum(args.logits.type, [&](auto sum) {
+    ForEachIndex(args.num_tokens, kBytesPerLogit * args.num_experts, [&](int64_t token) {
+      ChoiceGradOfToken<decltype(sum)>(OneThread{}, args, token);
+    });
+  });
+}
+
+}  // namespace pmd

@@ -1,0 +1,244 @@
+"""Saving from any number of ranks, and loading on any other."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from .._paddle import optimizer_tensors, overwrite, paddle
+from ..nn.layer import moe_layers
+from ..training import parallel
+from ..training.optimizer import unwrap_optimizer
+from . import files
+
+Tensors = dict[str, paddle.Tensor]
+_WEIGHTS, _STATE = ".pdparams", ".pdopt"
+
+
+def save_checkpoint(
+    directory: str | os.PathLike[str],
+    model: paddle.nn.Layer,
+    optimizer: Any = None,
+    extra: Any = None,
+) -> None:
+    """Save a model, and its optimizer's state, for any number of ranks to load.
+
+    Every rank must call this. The directory's previous checkpoint is replaced only once the new
+    one is whole, and a failure on one rank raises on all.
+
+    Args:
+        directory: one that all ranks share. It is made if need be.
+        model: the model, bare or wrapped.
+        optimizer: its optimizer, bare or wrapped. The learning rate's schedule is saved too.
+        extra: anything that JSON can hold, such as the step. Rank 0's is kept.
+
+    Returns:
+        None.
+
+    Examples:
+        >>> import os, tempfile, paddle_moe_dispatch as pmd
+        >>> with tempfile.TemporaryDirectory() as directory:
+        ...     pmd.save_checkpoint(directory, pmd.MoELayer(4, 8, 2, 1), extra={"step": 7})
+        ...     sorted(os.listdir(directory))
+        ['checkpoint.json', 'save-000001']
+    """
+    root, rank = Path(directory), parallel.world_rank()
+    held: dict[str, Tensors] = {}
+    contents: dict[str, Any] = {"extra": extra, "optimizer": None}
+
+    def plan() -> tuple[str | None, dict[str, list[str]]]:
+        parallel.require_data_parallel("save_checkpoint")
+        held[_WEIGHTS] = parallel.unwrap_model(model).state_dict()
+        contents["layers"] = _layers(model)
+        if optimizer is not None:
+            bare = unwrap_optimizer(optimizer)
+            held[_STATE] = _state(bare, _trained(bare, held[_WEIGHTS]))
+            schedule = _schedule(bare)
+            schedule = None if schedule is None else schedule.state_dict()
+            contents["optimizer"] = {"type": type(bare).__name__, "schedule": schedule}
+        files.to_json(contents)
+        save = files.new_save(root) if rank == 0 else None
+        return save, {suffix: list(tensors) for suffix, tensors in held.items()}
+
+    plans = parallel.on_every_rank(plan)
+    save = str(plans[0][0])
+
+    def write() -> dict[str, Any]:
+        """A tensor that several ranks hold is written by the first of them."""
+        written = {}
+        for suffix, tensors in held.items():
+            taken = {key for _, keys in plans[:rank] for key in keys.get(suffix, [])}
+            if mine := {key: one for key, one in tensors.items() if key not in taken}:
+                name = f"{save}/rank-{rank:05d}{suffix}"
+                written[name] = files.write_tensors(root, name, mine)
+        return written
+
+    parts = parallel.on_every_rank(write)
+    contents["files"] = {name: file for part in parts for name, file in part.items()}
+    parallel.on_every_rank(lambda: files.commit(root, save, contents) if rank == 0 else None)
+
+
+def load_checkpoint(
+    directory: str | os.PathLike[str], model: paddle.nn.Layer, optimizer: Any = None
+) -> Any:
+    """Load what `save_checkpoint` wrote, whatever the ranks and the placement were.
+
+    If the model's experts are spread, every rank must call this, and a refusal on one raises on
+    all. Otherwise one rank may call it alone. A refusal leaves the model's values as they were.
+
+    Args:
+        directory: the one that was saved to. `FileNotFoundError` if it holds no checkpoint.
+        model: a model of the same structure, shapes and dtypes, bare or wrapped.
+        optimizer: one of the type that was saved, or None to load the weights alone.
+
+    Returns:
+        The `extra` that was saved.
+
+    Examples:
+        >>> import tempfile, paddle_moe_dispatch as pmd
+        >>> first, second = pmd.MoELayer(4, 8, 2, 1), pmd.MoELayer(4, 8, 2, 1)
+        >>> with tempfile.TemporaryDirectory() as directory:
+        ...     pmd.save_checkpoint(directory, first, extra={"step": 7})
+        ...     pmd.load_checkpoint(directory, second)
+        {'step': 7}
+        >>> first.router.weight.tolist() == second.router.weight.tolist()
+        True
+    """
+    root = Path(directory)
+    manifest: dict[str, Any] = {}
+    by_file: dict[str, Tensors] = {}
+
+    def plan() -> None:
+        parallel.require_data_parallel("load_checkpoint")
+        manifest.update(files.read_manifest(root))
+        weights, stored = parallel.unwrap_model(model).state_dict(), files.index(manifest, _WEIGHTS)
+        _require_same_layers(model, manifest, set(stored) - set(weights))
+        wanted = [(weights, stored)]
+        if optimizer is not None:
+            wanted.append(_wanted_state(unwrap_optimizer(optimizer), weights, manifest))
+        for tensors, entries in wanted:
+            for key, tensor in tensors.items():
+                _require_match(key, tensor, entries.get(key))
+                by_file.setdefault(entries[key]["file"], {})[key] = tensor
+        for name in by_file:
+            files.verify(root, manifest, name)
+
+    if any(layer.group for layer in moe_layers(model).values()):
+        parallel.on_every_rank(plan)
+    else:
+        plan()
+    for name, tensors in by_file.items():
+        values = paddle.load(str(root / name), return_numpy=True)
+        for key, tensor in tensors.items():
+            overwrite(tensor, values[key])
+    if optimizer is not None and (schedule := _schedule(unwrap_optimizer(optimizer))) is not None:
+        schedule.set_state_dict(manifest["optimizer"]["schedule"])
+    return manifest["extra"]
+
+
+def gather_state_dict(model: paddle.nn.Layer) -> Tensors:
+    """Collect every expert, for a copy of the model that was made with `expert_parallel=False`.
+
+    Every rank must call this, and each gets the whole model in host memory. If that is too much,
+    save a checkpoint and load it on one rank.
+
+    Args:
+        model: the model, bare or wrapped.
+
+    Returns:
+        The whole model's state, for `set_state_dict`.
+
+    Examples:
+        >>> import paddle_moe_dispatch as pmd
+        >>> whole = pmd.MoELayer(4, 8, 2, 1, expert_parallel=False)
+        >>> whole.set_state_dict(pmd.gather_state_dict(pmd.MoELayer(4, 8, 2, 1)))
+        ([], [])
+    """
+    state = {key: one.numpy() for key, one in parallel.unwrap_model(model).state_dict().items()}
+    for path, layer in moe_layers(model).items():
+        if layer.group:
+            parts: list[dict[str, Any]] = []
+            mine = [_experts_prefix(path) + key for key in layer.experts.state_dict()]
+            paddle.distributed.all_gather_object(parts, {k: state[k] for k in mine}, layer.group)
+            state.update(item for part in parts for item in part.items())
+    return {key: paddle.to_tensor(one, place=paddle.CPUPlace()) for key, one in state.items()}
+
+
+def _layers(model: paddle.nn.Layer) -> dict[str, Any]:
+    return {path: {"num_experts": one.num_experts} for path, one in moe_layers(model).items()}
+
+
+def _experts_prefix(path: str) -> str:
+    return f"{path}.experts." if path else "experts."
+
+
+def _schedule(optimizer: Any) -> Any:
+    rate = optimizer._learning_rate
+    return rate if isinstance(rate, paddle.optimizer.lr.LRScheduler) else None
+
+
+def _trained(optimizer: Any, weights: Tensors) -> Tensors:
+    """The parameters that the optimizer updates. A tied one goes by its first path."""
+    paths = {id(tensor): key for key, tensor in reversed(list(weights.items()))}
+    trained = {}
+    for group in optimizer._param_groups:
+        for parameter in group["params"] if isinstance(group, dict) else [group]:
+            if id(parameter) not in paths:
+                raise ValueError(f"the optimizer holds {parameter.name}, which is not in the model")
+            if not parameter.stop_gradient:
+                trained[paths[id(parameter)]] = parameter
+    return trained
+
+
+def _state(optimizer: Any, parameters: Tensors) -> Tensors:
+    found = optimizer_tensors(optimizer, list(parameters.values()))
+    return {
+        f"{key}/{name}": one for key, own in zip(parameters, found) for name, one in own.items()
+    }
+
+
+def _wanted_state(
+    optimizer: Any, weights: Tensors, manifest: dict[str, Any]
+) -> tuple[Tensors, dict[str, Any]]:
+    saved, kind = manifest["optimizer"], type(optimizer).__name__
+    if saved is None or saved["type"] != kind:
+        found = "no optimizer" if saved is None else saved["type"]
+        raise ValueError(f"the checkpoint holds the state of {found}; expected {kind}")
+    if _schedule(optimizer) is not None and saved["schedule"] is None:
+        raise ValueError(
+            "the checkpoint holds no learning-rate schedule, but the optimizer has one"
+        )
+    stored = files.index(manifest, _STATE)
+    # A parameter that was frozen when it was saved starts with fresh state.
+    known = {key.rpartition("/")[0] for key in stored}
+    trained = {key: one for key, one in _trained(optimizer, weights).items() if key in known}
+    return _state(optimizer, trained), stored
+
+
+def _require_same_layers(model: paddle.nn.Layer, manifest: dict[str, Any], spare: set[str]) -> None:
+    """`spare` are the stored keys that this rank lacks, which must be other ranks' experts."""
+    for path, layer in moe_layers(model).items():
+        found = manifest["layers"].get(path, {}).get("num_experts", "no")
+        if found != layer.num_experts:
+            raise ValueError(
+                f"the checkpoint has {found} experts at {path!r}; the model has {layer.num_experts}"
+            )
+        prefix, local = _experts_prefix(path), set(layer.experts.keys())
+        spare = {
+            key
+            for key in spare
+            if not key.startswith(prefix) or key[len(prefix) :].partition(".")[0] in local
+        }
+    if spare:
+        raise ValueError(f"the checkpoint has {min(spare)}, which the model lacks")
+
+
+def _require_match(key: str, tensor: paddle.Tensor, entry: dict[str, Any] | None) -> None:
+    if entry is None:
+        raise ValueError(f"the checkpoint lacks {key}")
+    for field, expected in files.describe(tensor).items():
+        if entry[field] != expected:
+            raise ValueError(
+                f"{key} has {field} {entry[field]} in the checkpoint; the model has {expected}"
+            )

@@ -1,0 +1,1 @@
+"""Process groups and collectives. They know nothing of experts."""

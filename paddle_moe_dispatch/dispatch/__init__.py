@@ -1,0 +1,1 @@
+"""The expert-parallel exchange: `Dispatcher`, its handle and its backward pass."""

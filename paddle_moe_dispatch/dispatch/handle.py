@@ -1,0 +1,147 @@
+"""What a dispatch returns, and what a transport must do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._arguments import Rows
+from .._native.ops import call
+from .._paddle import paddle
+from .autograd import Tie
+from .exchange import Request, Unpacked
+
+
+class Counts(NamedTuple):
+    """Every rank's counts, on the host. All ranks hold the same."""
+
+    slots: NDArray[np.int32]
+    """`[W, E]`: the slots that each source rank sent to each expert."""
+    dropped: NDArray[np.int32]
+    """`[W]`: the slots that each source rank dropped for capacity."""
+    owners: NDArray[np.int64]
+    """`[E]`: the rank of each expert."""
+
+
+@dataclass(eq=False)
+class Handle:
+    """The route of one dispatch. It holds no rows, and its fields are not public."""
+
+    row_map: paddle.Tensor  # [tokens that reached this rank, K]
+    tokens_per_expert: paddle.Tensor
+    expert_offsets: paddle.Tensor
+    expert_indices: paddle.Tensor
+    recv_counts: paddle.Tensor | None  # None on one rank
+    num_dropped: paddle.Tensor
+    weights: paddle.Tensor | None  # as row_map
+    read_counts: Callable[[], Counts]
+    rank: int = 0
+    path: Any = None  # the transport's own
+    tie: Tie | None = None
+    owner: object = None
+    leading_shape: list[Any] = field(default_factory=list)
+
+    @classmethod
+    def after(cls, request: Request, unpacked: Unpacked, **rest: Any) -> Handle:
+        """The handle of an exchange."""
+        return cls(
+            row_map=unpacked.row_map,
+            tokens_per_expert=unpacked.tokens_per_expert,
+            expert_offsets=unpacked.expert_offsets,
+            expert_indices=unpacked.expert_indices,
+            recv_counts=unpacked.recv_counts,
+            weights=None if request.weights is None else unpacked.weights,
+            **rest,
+        )
+
+
+def live_weights(handle: Handle) -> paddle.Tensor | None:
+    """After the dispatch's backward pass, the weights are constants."""
+    if handle.weights is not None and handle.tie and handle.tie.is_spent():
+        return handle.weights.detach()
+    return handle.weights
+
+
+class Dispatched:
+    """What `Dispatcher.dispatch` brought to this rank.
+
+    Attributes:
+        tokens: `[N, H]`, or a pair: by local expert, then source rank, then token, then slot.
+        tokens_per_expert: int32 `[L]`, without padding.
+        expert_offsets: int32 `[L + 1]`, each local expert's first row.
+        expert_indices: int32 `[N]`, each row's local expert; -1 on padding.
+        num_dropped: int32 `[1]`, this rank's slots that were dropped for capacity.
+        handle: what `combine` needs.
+
+    Examples:
+        >>> import paddle, paddle_moe_dispatch as pmd
+        >>> x, ids = paddle.to_tensor([[1.0], [2.0]]), paddle.to_tensor([2, 0])
+        >>> sent = pmd.Dispatcher(3, padding_alignment=2).dispatch(x, ids)
+        >>> sent.expert_offsets.tolist(), sent.counts.slots.tolist()
+        ([0, 2, 2, 4], [[1, 0, 1]])
+    """
+
+    def __init__(self, tokens: Rows, handle: Handle) -> None:
+        self.tokens = tokens
+        self.tokens_per_expert = handle.tokens_per_expert
+        self.expert_offsets = handle.expert_offsets
+        self.expert_indices = handle.expert_indices
+        self.num_dropped = handle.num_dropped
+        self.handle = handle
+        self._weights: paddle.Tensor | None = None
+
+    @property
+    def weights(self) -> paddle.Tensor | None:
+        """`[N]`, each row's weight and 0 on padding. None if none were given."""
+        weights, handle, rows = live_weights(self.handle), self.handle, self._weights
+        if weights is None:
+            return None
+        # The kept ones may date from `no_grad`, or from before a backward pass freed their graph.
+        if rows is None or rows.stop_gradient != weights.stop_gradient:
+            rows = call("pmd_permute_weights", weights, handle.row_map, handle.expert_indices)[0]
+        self._weights = rows
+        return rows
+
+    @property
+    def recv_counts(self) -> paddle.Tensor:
+        """int32 `[W, L]`, the rows from each source rank."""
+        known = self.handle.recv_counts
+        return self.tokens_per_expert.reshape([1, -1]) if known is None else known
+
+    @property
+    def counts(self) -> Counts:
+        """Every rank's counts. The host already has them, except with the peer transport."""
+        return self.handle.read_counts()
+
+    @property
+    def tokens_per_expert_list(self) -> list[int]:
+        """`tokens_per_expert` as Python ints."""
+        slots, _, owners = self.counts
+        return list(slots[:, owners == self.handle.rank].sum(axis=0).tolist())
+
+    def check(self) -> None:
+        """Wait for a peer exchange, and raise what it found on any rank: a refusal, an invalid id,
+        too many rows, or a lost rank. The collective transport has raised those already."""
+        if paddle.in_dynamic_mode():
+            self.handle.read_counts()
+
+
+class Transport(Protocol):
+    """`Dispatcher`'s calls, on rows that are flat."""
+
+    def dispatch(self, make_request: Callable[[], Request]) -> Dispatched:
+        """The other ranks are waiting, so they must be told if `make_request` raises."""
+
+    def dispatch_again(
+        self, x: paddle.Tensor, scale: paddle.Tensor | None, handle: Handle
+    ) -> Dispatched: ...
+
+    def combine(
+        self, y: Rows, handle: Handle, weights: paddle.Tensor | None, float8_format: str | None
+    ) -> paddle.Tensor: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""Ways to move rows between ranks. They check nothing and record no gradients."""

@@ -1,0 +1,219 @@
+"""Opening and closing the memory through which the peer transport's ranks reach each other."""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import json
+import math
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..._arguments import MAX_ROWS, integer
+from ..._native.ops import UNSET, run_procedure
+from ..._paddle import current_place, paddle
+from ..._paddle.tensors import empty, read, upload
+from ...comm import collectives
+from ...comm.groups import Group
+from ..placement import Placement
+
+_NOTE_BYTES = 1024
+_CLOSING_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class PeerOptions:
+    """The keywords of `Dispatcher(transport="peer")`.
+
+    Attributes:
+        max_tokens: the most tokens that a rank dispatches at once.
+        max_rows: N. By default the worst case, in which every slot names this rank's experts.
+        max_token_bytes: room for one token in an inbox: its row, scales, ids and weights.
+        num_buffers: the most results that may be alive at once; one more raises. None is no bound.
+        timeout: the seconds that a GPU waits for another rank.
+        num_sms: the most blocks that an exchange's kernels run.
+
+    Examples:
+        >>> import paddle_moe_dispatch as pmd
+        >>> pmd.PeerOptions(max_tokens=4096).inbox_bytes(num_ranks=8) // 2**20
+        544
+    """
+
+    max_tokens: int
+    max_rows: int | None = None
+    max_token_bytes: int = 17 * 1024
+    num_buffers: int | None = None
+    timeout: float = 300.0
+    num_sms: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, low in [("max_tokens", 1), ("max_token_bytes", 32)]:
+            object.__setattr__(self, name, integer(getattr(self, name), name, low, MAX_ROWS))
+        for name, low in [("max_rows", 0), ("num_buffers", 1), ("num_sms", 1)]:
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, integer(getattr(self, name), name, low, MAX_ROWS))
+        if not isinstance(self.timeout, (int, float)) or not 0 < self.timeout < 1e9:
+            raise ValueError(f"timeout is {self.timeout!r}; expected a number of seconds above 0")
+
+    def inbox_bytes(self, num_ranks: int) -> int:
+        """The GPU memory that each rank sets aside for tokens."""
+        return num_ranks * self.max_tokens * self.max_token_bytes
+
+
+class Channel:
+    """One Dispatcher's hold on the shared memory. Those of equal size on a group share it."""
+
+    def __init__(self, options: PeerOptions, place: Any, key: object) -> None:
+        self.number, self.options, self.place, self.key = next(_numbers), options, place, key
+        self.meets_to_close = False
+
+    def open(self, rank: int, num_ranks: int, shared: Channel | None = None) -> str:
+        """Returns its IPC handles, as text."""
+        options = self.options
+        (handle,) = run_procedure(
+            "peer_open",
+            *(self.number, shared.number if shared else UNSET, self.place.get_device_id()),
+            *(rank, num_ranks, options.max_tokens, options.max_token_bytes),
+            *(math.ceil(options.timeout * 1e9), options.num_sms or 0),
+            options.num_buffers or UNSET,
+        )
+        _open[self.number] = self
+        return str(handle.numpy().tobytes().hex())
+
+    def close(self) -> None:
+        if _open.pop(self.number, None):
+            seconds = min(self.options.timeout, _CLOSING_SECONDS) * self.meets_to_close
+            on_gpu = empty([1], paddle.int32, self.place)
+            run_procedure("peer_close", self.number, on_gpu, math.ceil(seconds * 1e9))
+
+
+_numbers = itertools.count()
+_open: dict[int, Channel] = {}
+
+
+@atexit.register
+def close_all() -> None:
+    for channel in list(_open.values()):
+        channel.close()
+
+
+class InProcessGroup(Group):
+    """One of several ranks in this process, for tests and benchmarks. Each needs its own stream."""
+
+    def __init__(self, rank: int, channels: list[Channel]) -> None:
+        super().__init__(rank, -1, list(range(len(channels))))
+        self.channel = channels[rank]
+
+    @classmethod
+    def create(cls, num_ranks: int, **options: Any) -> list[InProcessGroup]:
+        channels = [Channel(PeerOptions(**options), _gpu_place(), None) for _ in range(num_ranks)]
+        for rank, channel in enumerate(channels):
+            channel.open(rank, num_ranks)
+        run_procedure("peer_connect_here", [channel.number for channel in channels])
+        return [cls(rank, channels) for rank in range(num_ranks)]
+
+
+def connect(
+    group: Group | None, configure: Callable[[], Placement], options: dict[str, Any]
+) -> tuple[Channel, Placement]:
+    """Every rank gets a channel, or every rank raises."""
+    if isinstance(group, InProcessGroup):
+        return group.channel, configure()
+    rank, num_ranks = (group.rank, group.nranks) if group else (0, 1)
+    made: dict[str, Any] = {}
+
+    def describe() -> dict[str, Any]:
+        placement, wishes = configure(), PeerOptions(**options)
+        place, sizes = _gpu_place(), (wishes.max_tokens, wishes.max_token_bytes)
+        key = (group.id if group else None, place.get_device_id(), *sizes)
+        made.update(placement=placement, channel=Channel(wishes, place, key))
+        made["shared"] = next((one for one in _open.values() if one.key == key), None)
+        return {
+            "host": _host(),
+            "num_experts": placement.num_experts,
+            **{
+                name: getattr(wishes, name)
+                for name in ("max_tokens", "max_token_bytes", "max_rows")
+            },
+            "whether a Dispatcher of this size is open": made["shared"] is not None,
+        }
+
+    _require_agreement(_together(group, describe))
+    channel: Channel = made["channel"]
+    try:
+        handles = _together(group, lambda: channel.open(rank, num_ranks, made["shared"]))
+        if made["shared"] is None:
+            _map_inboxes(group, channel, handles)
+    except Exception:
+        channel.close()
+        raise
+    channel.meets_to_close = True
+    return channel, made["placement"]
+
+
+def _map_inboxes(group: Group | None, channel: Channel, handles: list[str]) -> None:
+    joined = np.frombuffer(bytes.fromhex("".join(handles)), np.uint8)
+    on_host = paddle.to_tensor(joined, place=paddle.CPUPlace())
+    try:
+        _together(group, lambda: run_procedure("peer_connect", channel.number, on_host))
+    except Exception:  # no rank may free its inbox while another maps it
+        _together(group, lambda: run_procedure("peer_disconnect", channel.number))
+        raise
+
+
+def _gpu_place() -> Any:
+    if not isinstance(current_place(), paddle.CUDAPlace):
+        raise RuntimeError(f"the current device is {paddle.get_device()}, not a GPU")
+    return current_place()
+
+
+def _host() -> str:
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    return boot.read_text().strip() if boot.exists() else socket.gethostname()
+
+
+def _together(group: Group | None, step: Callable[[], Any]) -> list[Any]:
+    """Each rank's result of `step`. If it raises on any rank, this raises on all."""
+    kinds: dict[str, type[Exception]] = {"ValueError": ValueError, "TypeError": TypeError}
+    try:
+        note = {"result": step()}
+    except Exception as error:
+        note = {
+            "kind": type(error).__name__,
+            "text": str(error).encode("ascii", "replace").decode()[:400],
+        }
+    notes = [note]
+    if group:
+        mine = np.frombuffer(json.dumps(note).encode().ljust(_NOTE_BYTES), np.int32)
+        gathered = collectives.all_gather(group, upload(mine, collectives.place_of(group)))
+        notes = [json.loads(row.tobytes()) for row in read(gathered).reshape(group.nranks, -1)]
+    for rank, note in enumerate(notes):
+        if note.get("kind") in kinds:
+            raise kinds[note["kind"]](f"rank {rank}: {note['text']}")
+        if "kind" in note:
+            raise _unreachable(f"rank {rank}: {note['text']}")
+    return [note["result"] for note in notes]
+
+
+def _require_agreement(facts: list[dict[str, Any]]) -> None:
+    for name, value in facts[0].items():
+        for rank, other in enumerate(facts):
+            if other[name] != value and name == "host":
+                raise _unreachable(f"ranks 0 and {rank} are on different hosts")
+            if other[name] != value:
+                raise ValueError(
+                    f"ranks disagree on {name}: rank {rank} has {other[name]}"
+                    f" and rank 0 has {value}"
+                )
+
+
+def _unreachable(reason: str) -> RuntimeError:
+    return RuntimeError(
+        f'{reason}. transport="peer" needs GPUs on one host that can reach each other\'s memory;'
+        ' use transport="collective" instead'
+    )

@@ -1,1 +1,0 @@
-"""The expert-parallel exchange over `paddle.distributed`."""

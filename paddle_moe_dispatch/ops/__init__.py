@@ -1,0 +1,1 @@
+"""Calls on one device. They know nothing of process groups."""

@@ -1,0 +1,145 @@
+"""Moving tokens to their experts' rows, and summing them back."""
+
+from __future__ import annotations
+
+from typing import Any, cast
+
+from .. import _arguments as check
+from .._arguments import Rows, SameRows
+from .._native.ops import call
+from .._paddle import HAS_FLOAT8, dtype_name, inputs_for_backward, operator_call, paddle, untraced
+from .route import Route
+
+
+def _route(value: Any) -> Route:
+    if not isinstance(value, Route):
+        raise TypeError(
+            f"route is of type {type(value).__name__}; expected a Route from routemap_digest"
+        )
+    return value
+
+
+@untraced
+def permute(x: SameRows, route: Route) -> SameRows:
+    """Copy each token to its rows, bit for bit: `y[route.row_map[t, k]] = x[t]`.
+
+    Args:
+        x: `[T, H]` of any dtype, or float8 rows with their scales `(x, scale)`. Scales are
+            `[T, S]`, float32 or int32 that packs four ue8m0.
+        route: from `routemap_digest`.
+
+    Returns:
+        `[N, H]` with zeros on padding, or a pair if `x` is one. Differentiable, except for float8.
+
+    Examples:
+        >>> import paddle, paddle_moe_dispatch as pmd
+        >>> route = pmd.routemap_digest(paddle.to_tensor([1, 0, 1]), 2, padding_alignment=2)
+        >>> pmd.permute(paddle.to_tensor([[1.0], [2.0], [3.0]]), route).tolist()
+        [[2.0], [0.0], [1.0], [3.0]]
+    """
+    rows, scale = check.rows_and_scale(x, "x")
+    y, y_scale = call("pmd_permute", rows, scale, _route(route).row_map, route.expert_indices)
+    return cast(SameRows, check.paired(y, y_scale, scale))
+
+
+@untraced
+def permute_weights(weights: paddle.Tensor, route: Route) -> paddle.Tensor:
+    """Give each row the weight of its slot.
+
+    Args:
+        weights: floats `[T, K]`, or `[T]` for K = 1.
+        route: from `routemap_digest`.
+
+    Returns:
+        `[N]`, with 0 on padding. Differentiable.
+
+    Examples:
+        >>> import paddle, paddle_moe_dispatch as pmd
+        >>> route = pmd.routemap_digest(paddle.to_tensor([1, 0, 1]), 2, padding_alignment=2)
+        >>> pmd.permute_weights(paddle.to_tensor([0.5, 0.25, 1.0]), route).tolist()
+        [0.25, 0.0, 0.5, 1.0]
+    """
+    weights = check.tensor(weights, "weights")
+    return call("pmd_permute_weights", weights, _route(route).row_map, route.expert_indices)[0]
+
+
+@untraced
+def unpermute(
+    y: Rows,
+    route: Route,
+    weights: paddle.Tensor | None = None,
+    *,
+    bias: paddle.Tensor | None = None,
+    residual: paddle.Tensor | None = None,
+    float8_format: str | None = None,
+) -> paddle.Tensor:
+    """Sum each token's rows: `residual[t] + sum(weights[t, k] * (y[row] + bias[expert]))`.
+
+    The sum runs over the kept slots in order, in float32 (float64 for float64), and rounds once.
+    `weights`, `bias` and `residual` have the result's dtype, or float32 beside half precision.
+
+    Args:
+        y: `[N, H]` of float16, bfloat16, float32, float64 or float8, or a float8 pair
+            `(y, scale)` with one scale per 128 columns. Padding rows are never read.
+        route: from `routemap_digest`.
+        weights: `[T, K]`, or `[T]` for K = 1.
+        bias: `[E, H]`.
+        residual: `[T, H]`.
+        float8_format: `"e4m3"` or `"e5m2"`, to read uint8 rows as float8. On a Paddle with no
+            float8 dtypes, uint8 rows are e4m3 unless this says otherwise.
+
+    Returns:
+        `[T, H]` in `y`'s dtype, or bfloat16 for float8. Differentiable in `weights`, `bias`,
+        `residual`, and in `y` unless it is float8.
+
+    Examples:
+        >>> import paddle, paddle_moe_dispatch as pmd
+        >>> route = pmd.routemap_digest(paddle.to_tensor([[1, 0], [0, -1]]), 2)
+        >>> y = paddle.to_tensor([[10.0], [20.0], [30.0]])
+        >>> pmd.unpermute(y, route, paddle.to_tensor([[0.5, 0.25], [1.0, 9.0]])).tolist()
+        [[17.5], [20.0]]
+    """
+    return gather(
+        y,
+        _route(route).row_map,
+        route.expert_indices,
+        check.optional_tensor(weights, "weights"),
+        offsets=None if bias is None else route.expert_offsets,
+        bias=check.optional_tensor(bias, "bias"),
+        residual=check.optional_tensor(residual, "residual"),
+        float8_format=float8_format,
+    )
+
+
+def float8_attribute(rows: paddle.Tensor, float8_format: str | None) -> str:
+    """How the gather should read uint8 rows. Empty leaves it to their dtype."""
+    if float8_format is not None:
+        return check.one_of(float8_format, "float8_format", "e4m3", "e5m2")
+    return "e4m3" if not HAS_FLOAT8 and dtype_name(rows.dtype) == "uint8" else ""
+
+
+def gather(
+    y: Rows,
+    row_map: paddle.Tensor,
+    indices: paddle.Tensor,
+    weights: paddle.Tensor | None,
+    *,
+    offsets: paddle.Tensor | None = None,
+    bias: paddle.Tensor | None = None,
+    residual: paddle.Tensor | None = None,
+    float8_format: str | None = None,
+) -> paddle.Tensor:
+    """`unpermute`, for callers that hold a row map and no `Route`."""
+    rows, scale = check.rows_and_scale(y, "y")
+    float8_format = float8_attribute(rows, float8_format)
+    is_plain = weights is None and bias is None and residual is None and scale is None
+    if is_plain and not float8_format and check.can_have_gradient(rows):
+        return call("pmd_sum_rows", rows, row_map, indices)[0]
+    inputs = [rows, scale, row_map, indices, offsets, weights, bias, residual]
+    return _call_unpermute(inputs, float8_format)
+
+
+@operator_call
+def _call_unpermute(inputs: list[Any], float8_format: str) -> paddle.Tensor:
+    inputs = inputs_for_backward(inputs, differentiable=(0, 5, 6, 7))
+    return call("pmd_unpermute", *inputs, float8_format)[0]

@@ -1,0 +1,1 @@
+"""Training across ranks: expert groups, the optimizer and load balancing."""

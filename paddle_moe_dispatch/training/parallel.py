@@ -1,0 +1,125 @@
+"""How experts lie among the ranks of a job, and what Paddle's wrappers must know of that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from .._arguments import integer
+from .._paddle import fleet_layout, let_data_parallel_skip_parameters, paddle
+from ..comm.groups import Group, dist, new_group
+
+Result = TypeVar("Result")
+
+_replica_groups: dict[int, Group] = {}  # by the id of the expert group
+
+
+def world_size() -> int:
+    return int(dist.get_world_size()) if dist.is_initialized() else 1
+
+
+def world_rank() -> int:
+    return int(dist.get_rank()) if dist.is_initialized() else 0
+
+
+def this_rank_alone() -> Group:
+    return Group(-1, -1, [dist.get_rank()])
+
+
+def expert_groups(expert_parallel_size: int) -> tuple[Group, Group]:
+    """Split the world into runs of ranks, each of which holds one copy of every expert.
+
+    Every rank must call this, after `fleet.init` or `init_parallel_env`.
+
+    Args:
+        expert_parallel_size: the ranks in a run. It must divide the world's size.
+
+    Returns:
+        `(group, replica_group)`: this rank's run, for `MoELayer`, and the ranks that hold the same
+        experts as this one.
+
+    Examples:
+        >>> import paddle_moe_dispatch as pmd
+        >>> group, replica_group = pmd.expert_groups(1)
+        >>> group.nranks, replica_group.nranks
+        (1, 1)
+    """
+    size, world = integer(expert_parallel_size, "expert_parallel_size", 1), world_size()
+    if world % size:
+        hint = "" if dist.is_initialized() else "; call fleet.init or init_parallel_env first"
+        raise ValueError(
+            f"expert_parallel_size is {size}; expected a divisor of the world's size, {world}{hint}"
+        )
+    runs = [new_group(range(first, first + size)) for first in range(0, world, size)]
+    strides = [new_group(range(first, world, size)) for first in range(size)]
+    group, replica_group = runs[world_rank() // size], strides[world_rank() % size]
+    _replica_groups[group.id] = replica_group
+    return group, replica_group
+
+
+def replicas_of(group: Group) -> Group | None:
+    """The replica group that goes with an expert group, where it is known."""
+    if group.id in _replica_groups:
+        return _replica_groups[group.id]
+    return this_rank_alone() if group.nranks == world_size() else None
+
+
+def mark_experts(experts: paddle.nn.Layer, replica_group: Group | None) -> None:
+    """Keep `DataParallel` and fleet off these tensors, with the marks that PaddleFormers uses."""
+    let_data_parallel_skip_parameters()
+    for buffer in experts.buffers():
+        buffer.no_sync = True
+    for parameter in experts.parameters():
+        parameter.no_sync = parameter.expert = True
+        parameter.is_distributed = parameter.is_moe_param = True
+        parameter.color = {"color": "moe_expert", "group": replica_group}
+
+
+def refuse_sharding_v1() -> None:
+    if "sharding V1" in fleet_layout():
+        raise ValueError(
+            "fleet's sharding V1 (sharding_degree > 1 without split_param) overwrites each rank's"
+            " experts with another rank's. Use dp_degree instead."
+        )
+
+
+def require_data_parallel(caller: str) -> None:
+    refuse_sharding_v1()
+    if others := fleet_layout():
+        raise ValueError(
+            f"{caller} serves data and expert parallelism, but fleet was started with"
+            f" {' and '.join(others)}"
+        )
+
+
+def unwrap_model(model: Any) -> paddle.nn.Layer:
+    """The user's model, inside `DataParallel` or one of fleet's wrappers."""
+    if not isinstance(model, paddle.nn.Layer):
+        raise TypeError(f"model is of type {type(model).__name__}; expected a paddle.nn.Layer")
+    while (
+        type(model).__module__.startswith("paddle.distributed") and "_layers" in model._sub_layers
+    ):
+        model = model._layers
+    return model
+
+
+def on_every_rank(step: Callable[[], Result]) -> list[Result]:
+    """Every rank's result of `step`. If it fails on one rank, it raises on all."""
+    if world_size() == 1:
+        return [step()]
+    failure: Exception | None = None
+    try:
+        outcome: tuple[Any, Any] = (None, step())
+    except Exception as error:
+        failure, outcome = (
+            error,
+            (isinstance(error, ValueError), f"{type(error).__name__}: {error}"),
+        )
+    outcomes: list[tuple[Any, Any]] = []
+    dist.all_gather_object(outcomes, outcome)
+    if failure is not None:
+        raise failure
+    for rank, (is_value_error, message) in enumerate(outcomes):
+        if is_value_error is not None:
+            raise (ValueError if is_value_error else RuntimeError)(f"on rank {rank}, {message}")
+    return [result for _, result in outcomes]
