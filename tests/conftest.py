@@ -1,6 +1,5 @@
 import os
 import zlib
-from pathlib import Path
 
 # Read when Paddle makes its allocator, which would wait 10 s each time that memory runs out.
 # In milliseconds; with 0 it makes no allocator for a second stream.
@@ -8,16 +7,15 @@ os.environ.setdefault("FLAGS_gpu_allocator_retry_time", "1")
 
 import numpy as np
 import pytest
-import support
-
-from paddle_moe_dispatch._native.ops import force_plain_kernels
-from paddle_moe_dispatch._paddle import paddle
-from paddle_moe_dispatch.testing.local_ranks import num_gpus
+from support import paddle
+from support.arrays import builtins_work
+from support.internals import force_plain_kernels, num_gpus
+from support.processes import ROOT
 
 GPU_PLACES = ["gpu", "gpu_plain"] if num_gpus() else []
-# Ranks and examples run in other processes, which must import this checkout too.
+# Ranks and examples run in other processes, which must import this checkout and `support` too.
 os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+    filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
 )
 
 
@@ -47,7 +45,7 @@ def gpu(request, on_cpu_by_default):
 @pytest.fixture
 def full_place(place):
     """Each place on which Paddle's own kernels run too."""
-    if not support.builtins_work():
+    if not builtins_work():
         pytest.skip("this Paddle has no kernels for this GPU")
     return place
 

@@ -3,7 +3,7 @@
     python tests/sanitize.py cpu           ASan and UBSan, on a build of its own
     python tests/sanitize.py gpu [TOOL...] compute-sanitizer; by default all four of its tools
 
-The variables DRAWS and SEED choose the random cases; see `support.draws`.
+The variables DRAWS and SEED choose the random cases; see `random_cases.draws`.
 """
 
 import importlib.util
@@ -25,7 +25,7 @@ OVERRUN = (
 
 
 def pytest_on(modules, selection):
-    paths = [f"tests/test_{name}.py" for name in modules.split()]
+    paths = [next(ROOT.glob(f"tests/*/test_{name}.py")) for name in modules.split()]
     # A sanitizer's report must not be lost with the captured output of a process that it ends.
     return [sys.executable, "-m", "pytest", "-q", "--capture=sys", *paths, "-k", selection]
 
@@ -56,7 +56,8 @@ def on_cpu():
     report = run([sys.executable, "-c", OVERRUN], variables, capture_output=True, text=True).stderr
     if "heap-buffer-overflow" not in report:
         sys.exit(f"ASan missed an overrun, so it would prove nothing:\n{report[-3000:]}")
-    modules = "properties raw_operators bad_input compat digest expert_choice permute unpermute"
+    modules = "properties random_round_trips raw_operators bad_input paddle_permute"
+    modules += " digest expert_choice permute unpermute"
     return run(pytest_on(modules, "not gpu"), variables).returncode
 
 
@@ -65,10 +66,12 @@ def on_gpu(tools):
     pooled = "graph or memory or inbox or left_alone"
     # These need objects to die, and compute-sanitizer keeps the Python frames that it has seen.
     freeing = "used_again or read_again or never_overwritten"
-    selection = f"gpu and not (nccl or plain or process or killed or {pooled} or {freeing})"
+    selection = f"gpu and not (nccl or plain or test_collective or {pooled} or {freeing})"
+    modules = "properties random_round_trips launch_sizes paddle_permute raw_operators"
+    modules += " peer every_transport"
     failed = []
     for tool in tools:
-        modules, chosen = "properties launch_sizes compat raw_operators peer", selection
+        chosen = selection
         if tool == "initcheck":
             # Tests read rows that nobody wrote: by a corrupt row map, or past a peer exchange's.
             chosen += " and not test_raw_operators and (every_row_in_use or not test_peer)"

@@ -4,13 +4,12 @@ import json
 
 import numpy as np
 import pytest
-import reference as ref
-import release
 from numpy.testing import assert_allclose, assert_array_equal
-from run_saved_models import by_inference, by_jit
+from support import paddle, release
+from support import reference as ref
+from support.saved_models import by_inference, by_jit
 
 import paddle_moe_dispatch as pmd
-from paddle_moe_dispatch._paddle import paddle
 
 each_release = pytest.mark.parametrize(
     "folder", sorted(release.RELEASES.iterdir()), ids=lambda path: path.name

@@ -4,12 +4,12 @@ import subprocess
 import sys
 
 import pytest
-from support import tensor
-from test_examples import CPU_ONLY, output_of
+from support.arrays import tensor
+from support.internals import num_gpus
+from support.processes import CPU_ONLY, output_of
 
 import paddle_moe_dispatch as pmd
 from paddle_moe_dispatch import __main__ as self_check
-from paddle_moe_dispatch.testing.local_ranks import num_gpus
 
 
 @pytest.mark.parametrize("where", ["cpu", "gpu_nccl"] if num_gpus() else ["cpu"])

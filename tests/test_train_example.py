@@ -6,9 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from training_case import needs_fleet
-
-from paddle_moe_dispatch.testing.local_ranks import run_local_ranks
+from support.internals import run_local_ranks
+from support.training_case import needs_fleet
 
 SCRIPT = str(Path(__file__).parents[1] / "examples" / "train_moe_lm.py")
 

@@ -1,0 +1,28 @@
+"""The benchmarks run, at small sizes."""
+
+import re
+
+import pytest
+from support.internals import num_gpus
+from support.processes import ROOT, output_of
+
+
+@pytest.mark.skipif(num_gpus() > 0, reason="launch would give each rank a GPU")
+def test_the_benchmark_runs_under_launch(tmp_path):
+    benchmark = [ROOT / "benchmarks/main_job.py", "--shape", 64, 32, 2, 4, "--repeats", 3]
+    launch = ["-m", "paddle.distributed.launch", "--nproc_per_node", 2, "--host", "127.0.0.1"]
+    output_of(*launch, *benchmark, cwd=tmp_path, PADDLE_DISTRI_BACKEND="gloo")
+    assert re.search(
+        r"2 rank\(s\).*64, 32, 2, 4 +[\d.]+", (tmp_path / "log/workerlog.0").read_text(), re.DOTALL
+    )
+
+
+def test_the_growth_benchmark_finds_memory_in_step_with_the_bytes_moved():
+    printed = output_of("benchmarks/growth.py", "--shape", 256, 512, 2, 20)
+    ratios = [float(one) for one in re.findall(r"\d, (\d+\.\d+)", printed)]
+    assert len(ratios) == 16 and 0.3 < min(ratios) <= max(ratios) < 0.6
+
+
+def test_the_sweep():
+    printed = output_of("benchmarks/sweep.py", "--hidden", 128, "--max-tokens", 4, "--no-peers")
+    assert re.findall(r"^ +(\d+) ", printed, re.MULTILINE) == ["1", "2", "4"]
