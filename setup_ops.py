@@ -1,8 +1,9 @@
-"""Compile the operators ahead of time.
+"""Compile every module ahead of time.
 
-python setup_ops.py build         into the cache, where an import from this checkout finds them
-python setup_ops.py install       the package with its compiled operators, into this environment
-python setup_ops.py compile-cuda  only check that the CUDA code compiles; any Paddle will do
+python setup_ops.py build          into the cache, where an import from this checkout finds them
+python setup_ops.py install        the package with its compiled modules, into this environment
+python setup_ops.py server FOLDER  as FOLDER/libpaddle_moe_dispatch.so, for a C++ program
+python setup_ops.py compile-cuda   only check that the CUDA code builds; any Paddle will do
 
 PADDLE_CUDA_ARCH_LIST, such as "8.0 9.0", names the GPUs. By default they are the visible ones, or
 all that the toolkit knows when none is visible.
@@ -22,15 +23,17 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 
 
-def build() -> Path:
-    from paddle_moe_dispatch import library_path
+def build() -> list[Path]:
+    from paddle_moe_dispatch._native.build.cache import Libraries
 
-    print(f"built {library_path()}")
-    return Path(library_path())
+    libraries = Libraries().ensure_all()
+    for library in libraries:
+        print(f"built {library}")
+    return libraries
 
 
 def install() -> None:
-    library = build()
+    libraries = build()
     with tempfile.TemporaryDirectory() as folder:
         stage = Path(folder)
         for name in ("paddle_moe_dispatch", "csrc"):
@@ -39,7 +42,8 @@ def install() -> None:
             shutil.copy(ROOT / name, stage)
         prebuilt = stage / "paddle_moe_dispatch" / "prebuilt"
         prebuilt.mkdir()
-        shutil.copy(library, prebuilt)
+        for library in libraries:
+            shutil.copy(library, prebuilt)
         pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--force-reinstall"]
         if _has_setuptools(77):  # then pip needs no network
             pip.append("--no-build-isolation")
@@ -52,26 +56,36 @@ def _has_setuptools(major: int) -> bool:
     return int(importlib.metadata.version("setuptools").split(".")[0]) >= major
 
 
-def compile_cuda() -> None:
-    from paddle_moe_dispatch._native.build.recipe import Recipe
-    from paddle_moe_dispatch._native.build.toolchain import wanted_architectures
+def server(folder: Path) -> None:
+    from paddle_moe_dispatch._native.build.cache import Libraries
 
-    recipe = Recipe.find(with_cuda=True, architectures=wanted_architectures())
-    with tempfile.TemporaryDirectory() as folder:
-        objects = recipe.compile(Path(folder))
-    targets = ", ".join(f"sm_{one}" for one in recipe.architectures)
-    print(f"compiled {len(objects)} files with CUDA, for {targets}")
+    folder.mkdir(parents=True, exist_ok=True)
+    library = folder.absolute() / "libpaddle_moe_dispatch.so"
+    Libraries().build_for_server(library)
+    print(f"built {library}")
+
+
+def compile_cuda() -> None:
+    from paddle_moe_dispatch._native.build.check import check_cuda_build
+
+    print(check_cuda_build())
 
 
 def main() -> None:
-    commands = {"build": build, "install": install, "compile-cuda": compile_cuda}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("command", choices=commands)
+    commands = parser.add_subparsers(required=True, dest="command")
+    commands.add_parser("build").set_defaults(run=lambda _: build())
+    commands.add_parser("install").set_defaults(run=lambda _: install())
+    commands.add_parser("compile-cuda").set_defaults(run=lambda _: compile_cuda())
+    for_server = commands.add_parser("server")
+    for_server.add_argument("folder", type=Path)
+    for_server.set_defaults(run=lambda arguments: server(arguments.folder))
+    arguments = parser.parse_args()
     try:
-        commands[parser.parse_args().command]()
-    except ImportError as error:
+        arguments.run(arguments)
+    except (ImportError, OSError) as error:
         sys.exit(str(error))
 
 

@@ -4,6 +4,8 @@
 #include <map>
 #include <mutex>
 
+#include "ops/modules.h"
+
 namespace pmd {
 namespace {
 
@@ -25,10 +27,10 @@ Tensors Open(int64_t number, int64_t shared, int64_t device, int64_t rank, int64
   RequireRange(num_ranks, "the number of ranks", 1, kMaxPeers);
   RequireRange(max_tokens, "max_tokens", 1, (kMaxRows + 1) / 2 / num_ranks / num_ranks);
   const CudaDeviceGuard guard(device);
-  const auto user = std::make_shared<PeerUser>(PeerUser{
-      shared == kUnset ? std::make_shared<PeerChannel>(rank, num_ranks, max_tokens, token_bytes)
-                       : FindUser(shared)->channel,
-      timeout_ns, static_cast<int>(max_blocks), max_results});
+  const auto user = std::make_shared<PeerUser>(
+      PeerUser{shared == kUnset ? PMD_MODULE(peer).open(rank, num_ranks, max_tokens, token_bytes)
+                                : FindUser(shared)->channel,
+               timeout_ns, static_cast<int>(max_blocks), max_results});
   const Tensor handle = HostBytes(user->channel->Export());
   const std::lock_guard<std::mutex> lock(mutex);
   users[number] = user;
@@ -39,7 +41,7 @@ Tensors Connect(int64_t number, const Tensor& handles) {
   PeerChannel& channel = *FindUser(number)->channel;
   PMD_REQUIRE(handles.is_cpu(), "the handles must be on the CPU");
   RequireDtype(handles, "handles", {DataType::UINT8});
-  RequireShape(handles, "handles", "[W * 128]", {channel.num_ranks() * kIpcHandleBytes});
+  RequireShape(handles, "handles", "[W * bytes]", {channel.num_ranks() * kExportBytes});
   const CudaDeviceGuard guard(channel.device());
   channel.Connect(std::string(DataOf<char>(handles), handles.numel()));
   return {};

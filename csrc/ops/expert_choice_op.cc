@@ -1,5 +1,6 @@
 // pmd_expert_choice
 #include "kernels/expert_choice/expert_choice.h"
+#include "ops/modules.h"
 #include "ops/registration.h"
 
 namespace pmd {
@@ -44,7 +45,7 @@ Tensors ExpertChoiceOp(const Tensor& logits, const Tensor& seq_lens, int64_t cap
   args.weights = FloatsOf(weights, "weights");
   device.Run([&](auto ctx) {
     RequireLengths(ctx, args);
-    ExpertChoice(ctx, args);
+    PMD_MODULE(expert_choice).forward(ctx, args);
   });
   return {expert_idx, weights};
 }
@@ -62,9 +63,10 @@ Tensors ExpertChoiceGradOp(const Tensor& logits, const Tensor& expert_idx,
   RequireShape(weights_grad, name, "[B * S, E]", flat);
   const Tensor grad = device.Empty(shape, logits.dtype());
   device.Run([&](auto ctx) {
-    ExpertChoiceGrad(
-        ctx, {FloatsOf(logits, "logits"), flat[0], static_cast<int>(flat[1]),
-              DataOf<int32_t>(expert_idx), FloatsOf(weights_grad, name), FloatsOf(grad, "logits")});
+    PMD_MODULE(expert_choice)
+        .backward(ctx, {FloatsOf(logits, "logits"), flat[0], static_cast<int>(flat[1]),
+                        DataOf<int32_t>(expert_idx), FloatsOf(weights_grad, name),
+                        FloatsOf(grad, "logits")});
   });
   return {grad};
 }

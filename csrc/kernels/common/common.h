@@ -91,10 +91,13 @@ struct Context {
 
 struct CpuContext : Context {};
 
+bool PlainKernelsForced();
+
 struct CudaContext : Context {
   int device = 0;
   void* stream = nullptr;
-  int max_blocks = 0;  // a cap for the kernels of a peer exchange; 0 is none
+  int max_blocks = 0;  // the most blocks that a kernel of the peer transport may run; 0 is no limit
+  bool plain = PlainKernelsForced();  // use nothing that Hopper added
 };
 
 }  // namespace pmd

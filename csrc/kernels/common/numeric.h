@@ -86,7 +86,8 @@ PMD_HOST_DEVICE T Narrow(SumOf<T> value) {
 template <>
 PMD_HOST_DEVICE BFloat16 Narrow<BFloat16>(float value) {
 #ifdef __CUDA_ARCH__
-  return {__bfloat16_as_ushort(__float2bfloat16_rn(value))};
+  // CUDA 11.8 and 12.0 declare __bfloat16_as_ushort only for sm_80 and later.
+  return {static_cast<__nv_bfloat16_raw>(__float2bfloat16_rn(value)).x};
 #else
   const uint32_t bits = BitCast<uint32_t>(value);
   const uint32_t rounded = (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;

@@ -2,8 +2,6 @@
 
 #include <cstring>
 
-#include "kernels/digest/digest.h"
-
 namespace pmd {
 
 void CopyBytes(const CpuContext&, void* to, const void* from, size_t bytes) {
@@ -12,11 +10,6 @@ void CopyBytes(const CpuContext&, void* to, const void* from, size_t bytes) {
 
 void ReadBytes(const CpuContext& ctx, void* to, const void* from, size_t bytes) {
   CopyBytes(ctx, to, from, bytes);
-}
-
-Mailbox* OpenMailbox(const CpuContext&, const DigestArgs&) {
-  thread_local Mailbox mailbox;
-  return &mailbox;
 }
 
 }  // namespace pmd

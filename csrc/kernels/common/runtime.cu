@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 
-#include <atomic>
 #include <stdexcept>
 #include <string>
 
@@ -10,8 +9,6 @@
 
 namespace pmd {
 namespace {
-
-std::atomic<bool> force_plain{false};
 
 __global__ void ProbeKernel() {}
 
@@ -54,7 +51,7 @@ GpuTraits TraitsOf(const CudaContext& ctx) {
     traits = QueryTraits(ctx.device);
     device = ctx.device;
   }
-  return {traits.num_sms, traits.hopper && !force_plain.load(std::memory_order_relaxed)};
+  return {traits.num_sms, traits.hopper && !ctx.plain};
 }
 
 CudaDeviceGuard::CudaDeviceGuard(int device) {
@@ -87,5 +84,3 @@ void ReadBytes(const CudaContext& ctx, void* to, const void* from, size_t bytes)
 }
 
 }  // namespace pmd
-
-void pmd_force_plain_kernels(int plain) { pmd::force_plain = plain != 0; }

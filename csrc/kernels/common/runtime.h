@@ -30,6 +30,3 @@ void ReadBytes(const CpuContext& ctx, void* to, const void* from, size_t bytes);
 void ReadBytes(const CudaContext& ctx, void* to, const void* from, size_t bytes);
 
 }  // namespace pmd
-
-// Nonzero makes every kernel take the path of GPUs older than Hopper.
-extern "C" __attribute__((visibility("default"))) void pmd_force_plain_kernels(int plain);

@@ -90,4 +90,9 @@ void Digest(const CpuContext&, const DigestArgs& args) {
     *std::copy_n(args.counts, args.num_experts, args.mailbox->counts) = num_dropped;
 }
 
+Mailbox* OpenMailbox(const CpuContext&, const DigestArgs&) {
+  thread_local Mailbox mailbox;
+  return &mailbox;
+}
+
 }  // namespace pmd

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "kernels/common/module.h"
 #include "kernels/common/numeric.h"
 
 namespace pmd {
@@ -38,6 +39,12 @@ struct ChoiceGradArgs {
 
 void ExpertChoiceGrad(const CpuContext& ctx, const ChoiceGradArgs& args);
 void ExpertChoiceGrad(const CudaContext& ctx, const ChoiceGradArgs& args);
+
+struct ExpertChoiceModule {
+  ModuleKernel<ChoiceArgs> forward;
+  ModuleKernel<ChoiceGradArgs> backward;
+};
+PMD_DECLARE_MODULE(expert_choice, ExpertChoiceModule);
 
 // One token's softmax, computed by a `Team` of lanes: a warp on the GPU, one thread on the CPU.
 template <typename Sum>

@@ -4,6 +4,7 @@
 
 #include "kernels/common/launch.cuh"
 #include "kernels/common/ptx.cuh"
+#include "kernels/peer/channel.h"
 #include "kernels/peer/control.cuh"
 
 namespace pmd {
@@ -144,17 +145,17 @@ __global__ void AddressKernel(const PeerRoute* route, const int32_t* send_ranks,
 
 }  // namespace
 
-void PeerChannel::Barrier(const CudaContext& ctx, const BarrierArgs& args,
-                          int64_t timeout_ns) const {
+void IpcChannel::Barrier(const CudaContext& ctx, const BarrierArgs& args,
+                         int64_t timeout_ns) const {
   const Self self{reinterpret_cast<PeerControl*>(control_.mine), fault_, rank_, num_ranks_,
                   timeout_ns};
   // It starts only after the kernels before it have ended, so its release covers their writes.
   Launch(ctx, BarrierKernel, {1, kThreads, 0, false}, self, args);
 }
 
-void PeerChannel::AddressInboxes(const CudaContext& ctx, const PeerRoute* route,
-                                 const int32_t* send_ranks, int64_t num_slots,
-                                 int32_t* row_map) const {
+void IpcChannel::AddressInboxes(const CudaContext& ctx, const PeerRoute* route,
+                                const int32_t* send_ranks, int64_t num_slots,
+                                int32_t* row_map) const {
   Launch(ctx, AddressKernel, {LoopingBlocks(ctx, CeilDiv(num_slots, kThreads)), kThreads}, route,
          send_ranks, shift_, num_slots, row_map);
 }

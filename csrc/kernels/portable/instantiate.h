@@ -3,7 +3,6 @@
 
 #include "kernels/digest/priority_impl.h"
 #include "kernels/exchange/exchange_impl.h"
-#include "kernels/expert_choice/expert_choice_impl.h"
 #include "kernels/slots/slots_impl.h"
 
 namespace pmd {
@@ -12,7 +11,6 @@ template void AddSlotsToRows(const Backend&, const RowMap&, Floats, Floats);
 template void ApplyPriority(const Backend&, const DigestArgs&, Floats);
 template void ConvertFloats(const Backend&, Floats, Floats, int64_t);
 template void DensifyRowMap(const Backend&, const RowMap&, int, int32_t*);
-template void ExpertChoice(const Backend&, const ChoiceArgs&);
 template void FinishHeader(const Backend&, const HeaderArgs&);
 template void InvertRowMap(const Backend&, const RowMap&, int32_t*);
 template void KeepFirstSlots(const Backend&, Integers, int64_t, int, int64_t*);

@@ -1,8 +1,10 @@
-"""The compilers, and the GPU architectures to compile for."""
+"""Finds the compilers, ninja and the GPU driver."""
 
 from __future__ import annotations
 
 import ctypes
+import importlib
+import importlib.util
 import os
 import re
 import shlex
@@ -14,17 +16,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..._paddle import paddle
+from .architectures import OLDEST, Architecture
+from .errors import BuildError
 
-# Code for an architecture also runs on the later ones of the same major version.
-DEFAULT_ARCHITECTURES = (70, 75, 80, 90, 100)
-
-
-class BuildError(ImportError):
-    """The operators could not be built."""
+CudaVersion = tuple[int, int]
 
 
 def run(command: list[str]) -> str:
-    """Run a compiler and return what it printed."""
+    """Run a tool and return what it printed."""
     done = subprocess.run(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
     )
@@ -35,14 +34,30 @@ def run(command: list[str]) -> str:
     return done.stdout
 
 
+def _with_full_path(command: list[str]) -> list[str] | None:
+    """The command as it can be run from any folder, or None if there is no such program."""
+    found = shutil.which(command[0])
+    return [os.path.abspath(found), *command[1:]] if found else None
+
+
 def find_cxx() -> list[str]:
     command = shlex.split(os.environ.get("CXX", "")) or ["g++"]
-    if shutil.which(command[0]) is None:
+    found = _with_full_path(command)
+    if found is None:
         raise BuildError(
             f"paddle_moe_dispatch needs a C++17 compiler and did not find `{command[0]}`. Install"
             " g++ 8 or later (Debian and Ubuntu: `apt install g++`), or set CXX."
         )
-    return command
+    return found
+
+
+def find_ninja() -> list[str]:
+    # pip's ninja is not on PATH unless its environment is activated.
+    from_pip = importlib.import_module("ninja").BIN_DIR if importlib.util.find_spec("ninja") else ""
+    found = _with_full_path([os.path.join(from_pip, "ninja")])
+    if found is None:
+        raise BuildError("paddle_moe_dispatch needs ninja to build. Run `pip install ninja`.")
+    return found
 
 
 def find_python_headers() -> str:
@@ -55,27 +70,41 @@ def find_python_headers() -> str:
     return folder
 
 
+def driver_version() -> CudaVersion | None:
+    """The newest CUDA that the GPU driver supports, or None without a driver."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    version = ctypes.c_int()
+    if driver.cuDriverGetVersion(ctypes.byref(version)) != 0:
+        return None
+    return version.value // 1000, version.value % 1000 // 10
+
+
+def driver_runs(version: CudaVersion) -> bool:
+    """A driver runs what any toolkit of its own major version, or of an older one, compiled."""
+    driver = driver_version()
+    return driver is None or version[0] <= driver[0]
+
+
 @dataclass(frozen=True)
-class Toolkit:
-    """A CUDA toolkit, as its nvcc describes it."""
+class Nvcc:
+    command: list[str]
+    version: CudaVersion
 
-    nvcc: list[str]
-    include_flags: list[str]
-    library_flags: list[str]
-    architectures: list[int]
-
-    def nearest(self, architecture: int) -> int:
-        """The newest architecture that this toolkit knows and such a GPU can run."""
-        older = [known for known in self.architectures if known <= architecture]
-        if not older:
+    def require_driver(self) -> None:
+        driver = driver_version()
+        if driver and not driver_runs(self.version):
             raise BuildError(
-                f"`{shlex.join(self.nvcc)}` cannot compile for sm_{architecture}: it starts at"
-                f" sm_{self.architectures[0]}. Install an older CUDA toolkit and set CUDA_HOME."
+                f"`{shlex.join(self.command)}` is from CUDA {self.version[0]}.{self.version[1]},"
+                f" but the GPU driver supports only CUDA {driver[0]}.{driver[1]}, so nothing that"
+                f" it compiles would run. Set CUDA_HOME to a CUDA {driver[0]} toolkit, or upgrade"
+                " the driver."
             )
-        return older[-1]
 
 
-def _find_nvcc() -> list[str]:
+def find_nvcc() -> Nvcc:
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     if os.environ.get("NVCC"):
         candidates = [shlex.split(os.environ["NVCC"])]
@@ -83,61 +112,76 @@ def _find_nvcc() -> list[str]:
         candidates = [[str(Path(home, "bin", "nvcc"))]]
     else:
         candidates = [["nvcc"], ["/usr/local/cuda/bin/nvcc"]]
-    for command in candidates:
-        if shutil.which(command[0]):
-            return command
-    raise BuildError(
-        "This Paddle is a GPU build, so paddle_moe_dispatch needs nvcc, and did not find"
-        f" `{candidates[0][0]}`. Install the CUDA toolkit, 11.8 or later, and put nvcc on PATH or"
-        " set CUDA_HOME."
-    )
+    command = next(filter(None, map(_with_full_path, candidates)), None)
+    if command is None:
+        raise BuildError(
+            "This Paddle is a GPU build, so paddle_moe_dispatch needs nvcc, and did not find"
+            f" `{candidates[0][0]}`. Install the CUDA toolkit, 11.8 or later, and put nvcc on PATH"
+            " or set CUDA_HOME."
+        )
+    release = re.search(r"release (\d+)\.(\d+)", run([*command, "--version"]))
+    if release is None:
+        raise BuildError(f"`{shlex.join(command)} --version` names no CUDA release. Is it nvcc?")
+    return Nvcc(command, (int(release[1]), int(release[2])))
 
 
-def find_toolkit() -> Toolkit:
-    nvcc = _find_nvcc()
-    # A dry run prints the toolkit's folders, which the path of a wrapper script would not give.
-    plan = run([*nvcc, "--dryrun", "-E", "-x", "cu", os.devnull])
+@dataclass(frozen=True)
+class Toolkit:
+    """A CUDA toolkit, as its nvcc describes it."""
 
-    def flags(variable: str) -> list[str]:
-        return shlex.split(" ".join(re.findall(rf"^#\$ {variable}=(.*)$", plan, re.MULTILINE)))
+    nvcc: Nvcc
+    include_flags: list[str]
+    library_flags: list[str]
+    numbers: list[int]  # of the architectures that it compiles for
 
-    known = re.findall(r"compute_(\d+)\b", run([*nvcc, "--list-gpu-arch"]))
-    return Toolkit(
-        nvcc,
-        flags("INCLUDES") + flags("SYSTEM_INCLUDES"),
-        flags("LIBRARIES"),
-        sorted({int(name) for name in known if int(name) >= DEFAULT_ARCHITECTURES[0]}),
-    )
+    @classmethod
+    def of(cls, nvcc: Nvcc) -> Toolkit:
+        # A dry run prints the toolkit's folders, which the path of a wrapper script would not give.
+        plan = run([*nvcc.command, "--dryrun", "-E", "-x", "cu", os.devnull])
 
+        def flags(variable: str) -> list[str]:
+            return shlex.split(" ".join(re.findall(rf"^#\$ {variable}=(.*)$", plan, re.MULTILINE)))
 
-def wanted_architectures() -> list[int]:
-    """Those that PADDLE_CUDA_ARCH_LIST names, or else those of the visible GPUs."""
-    listed = os.environ.get("PADDLE_CUDA_ARCH_LIST", "")
-    words = re.findall(r"[^\s,;]+", listed)
-    if not all(re.fullmatch(r"\d{1,2}\.?\d", word) for word in words):
-        raise BuildError(f"PADDLE_CUDA_ARCH_LIST is {listed!r}; expected a list such as '8.0 9.0'")
-    wanted = {int(word.replace(".", "")) for word in words}
-    if not wanted:
-        cuda = paddle.device.cuda
-        capabilities = (cuda.get_device_capability(i) for i in range(cuda.device_count()))
-        wanted = {10 * major + minor for major, minor in capabilities}
-    usable = sorted(one for one in wanted if one >= DEFAULT_ARCHITECTURES[0])
-    if wanted and not usable:
-        raise BuildError(f"paddle_moe_dispatch needs sm_70 or later; got sm_{max(wanted)}")
-    return usable
+        libraries = flags("LIBRARIES")
+        # The nvcc of NVIDIA's wheels names lib64, but the wheels have lib.
+        libraries += [flag.removesuffix("64") for flag in libraries if flag.endswith("/lib64")]
+        known = re.findall(r"compute_(\d+)\b", run([*nvcc.command, "--list-gpu-arch"]))
+        return cls(
+            nvcc,
+            flags("INCLUDES") + flags("SYSTEM_INCLUDES"),
+            libraries,
+            sorted({int(name) for name in known if int(name) >= OLDEST}),
+        )
+
+    def knows(self, architecture: Architecture) -> bool:
+        has_specific = architecture.number >= 90 and self.nvcc.version >= (12, 0)
+        return architecture.number in self.numbers and (has_specific or not architecture.specific)
+
+    def nearest(self, wanted: Architecture) -> Architecture:
+        """The newest architecture that this toolkit knows and such a GPU can run."""
+        if self.knows(wanted):
+            return wanted
+        refusal = f"`{shlex.join(self.nvcc.command)}` cannot compile for sm_{wanted}"
+        if wanted.specific:
+            raise BuildError(f"{refusal}. sm_90a needs CUDA 12.0, and sm_100a CUDA 12.8.")
+        older = [number for number in self.numbers if number < wanted.number]
+        if not older:
+            raise BuildError(
+                f"{refusal}: it starts at sm_{self.numbers[0]}. Install an older CUDA toolkit and"
+                " set CUDA_HOME."
+            )
+        return Architecture(older[-1])
 
 
 def load_cuda_file(source: Path) -> ctypes.CDLL:
     """Compile one self-contained file for the current GPU. Tests and benchmarks have such files."""
     major, minor = paddle.device.cuda.get_device_capability()
-    toolkit = find_toolkit()
-    flags = [
-        "-O3",
-        f"-arch=sm_{toolkit.nearest(10 * major + minor)}",
-        "-shared",
-        "-Xcompiler=-fPIC",
-    ]
+    nvcc = find_nvcc()
+    nvcc.require_driver()
+    toolkit = Toolkit.of(nvcc)
+    target = toolkit.nearest(Architecture(10 * major + minor))
+    flags = ["-O3", f"-arch=sm_{target}", "-shared", "-Xcompiler=-fPIC", *toolkit.library_flags]
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/{source.stem}.so"
-        run([*toolkit.nvcc, *flags, str(source), "-o", library])
+        run([*nvcc.command, *flags, str(source), "-o", library])
         return ctypes.CDLL(library)

@@ -1,7 +1,8 @@
-// The softmax of expert-choice routing and its gradient, a warp per token.
-#include "kernels/common/ptx.cuh"
-#include "kernels/expert_choice/expert_choice.h"
+// Expert-choice routing and its gradient on the GPU. One warp computes each token's softmax.
 #include "kernels/gather/pack.cuh"
+#include "kernels/portable/cuda.cuh"
+// After SelectTop.
+#include "kernels/expert_choice/expert_choice_impl.h"
 
 namespace pmd {
 namespace {
@@ -78,5 +79,7 @@ void ExpertChoiceGrad(const CudaContext& ctx, const ChoiceGradArgs& args) {
            {CeilDiv(args.num_tokens, kWarps), kWarps * kWarpSize}, args);
   });
 }
+
+template void ExpertChoice(const CudaContext&, const ChoiceArgs&);
 
 }  // namespace pmd

@@ -1,6 +1,7 @@
-// The softmax of expert-choice routing and its gradient.
-#include "kernels/common/parallel.h"
-#include "kernels/expert_choice/expert_choice.h"
+// Expert-choice routing and its gradient on the CPU.
+#include "kernels/portable/cpu.h"
+// After SelectTop.
+#include "kernels/expert_choice/expert_choice_impl.h"
 
 namespace pmd {
 namespace {
@@ -50,5 +51,7 @@ void ExpertChoiceGrad(const CpuContext&, const ChoiceGradArgs& args) {
     });
   });
 }
+
+template void ExpertChoice(const CpuContext&, const ChoiceArgs&);
 
 }  // namespace pmd
