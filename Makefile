@@ -5,13 +5,16 @@ PADDLE := $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
 SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/installed)
 SOURCES := $(shell find csrc benchmarks tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
+# One worker for each core, up to 8. WORKERS=0 runs the tests in one process.
+WORKERS ?= $(shell cores=$$(env -u OMP_NUM_THREADS nproc); echo $$((cores < 8 ? cores : 8)))
+
 .PHONY: demo test lint compile-cuda sanitize sanitize-gpu
 
 demo: $(SETUP)
 	PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) examples/demo.py
 
 test: $(SETUP)
-	$(PYTHON) -m pytest -q
+	$(PYTHON) -m pytest -q -n $(WORKERS) --dist loadgroup
 
 lint: $(SETUP)
 	$(PYTHON) -m pip install -q -r .ci/lint-requirements.txt

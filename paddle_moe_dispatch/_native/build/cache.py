@@ -57,7 +57,7 @@ class Libraries:
         """Make one library of all the modules, which needs no Python."""
         recipe = self._recipe()
         steps = recipe.server_library(available_modules(self._settings.with_cuda))
-        with self._workspace(recipe) as folder:
+        with self._workspace() as folder:
             workspace.build(folder, self._sources, steps)
             built = folder / steps[-1].output
             # A server that is running keeps the file that it has mapped.
@@ -68,7 +68,7 @@ class Libraries:
         found = {module: self._find(module, to_ship) for module in modules}
         if not all(found.values()):
             recipe = self._recipe()
-            with self._workspace(recipe) as folder:
+            with self._workspace() as folder:
                 found = {module: self._find(module, to_ship) for module in modules}
                 missing = [module for module in modules if not found[module]]
                 if missing:  # or else another process built them while this one waited
@@ -84,9 +84,10 @@ class Libraries:
         return Recipe(self._sources, self._settings, toolkit, self._wanted)
 
     @contextmanager
-    def _workspace(self, recipe: Recipe) -> Iterator[Path]:
+    def _workspace(self) -> Iterator[Path]:
+        name = self._settings.workspace_name()
         try:
-            with workspace.locked(self._folder / "workspaces" / recipe.workspace_name()) as folder:
+            with workspace.locked(self._folder / "workspaces" / name) as folder:
                 yield folder
         except OSError as error:
             raise BuildError(

@@ -19,7 +19,7 @@ def check_cuda_build() -> str:
     recipe = Recipe(Sources(), settings, Toolkit.of(nvcc), wanted_architectures())
     plans = {module: recipe.library(module) for module in MODULES.values()}
     report = []
-    with workspace.locked(cache_folder() / "workspaces" / recipe.workspace_name()) as folder:
+    with workspace.locked(cache_folder() / "workspaces" / settings.workspace_name()) as folder:
         workspace.build(folder, recipe.sources, [step for plan in plans.values() for step in plan])
         for module, plan in plans.items():
             # A shared library links even if it lacks functions, and fails only when it is used.

@@ -51,6 +51,10 @@ class Settings:
             shlex.split(os.environ.get("PADDLE_MOE_DISPATCH_NVCCFLAGS", "")),
         )
 
+    def workspace_name(self) -> str:
+        """Builds that could share no object get separate folders, so that they can run at once."""
+        return short_hash(self.with_cuda, self.paddle_build, self.python_abi, self.cxx_flags)
+
 
 @dataclass(frozen=True)
 class Step:
@@ -75,13 +79,6 @@ class Recipe:
         self.sources, self.settings, self.toolkit, self.wanted = sources, settings, toolkit, wanted
         self._cxx = find_cxx()
         self._cxx_version = run([*self._cxx, "--version"])
-
-    def workspace_name(self) -> str:
-        """Builds that could share no object get separate folders, so that they can run at once."""
-        settings = self.settings
-        return short_hash(
-            settings.with_cuda, settings.paddle_build, settings.python_abi, settings.cxx_flags
-        )
 
     def architectures(self, module: Module) -> list[Architecture]:
         """The GPUs that the module is built for."""

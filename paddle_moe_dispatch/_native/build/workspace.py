@@ -14,6 +14,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,19 +40,19 @@ def locked(folder: Path) -> Iterator[Path]:
                 yield Path(private)
             return
         try:
-            if (folder / _RUNNING).exists():
-                _discard(folder)
+            _discard_if_killed(folder)
             folder.mkdir(exist_ok=True)
             yield folder
         finally:
             fcntl.flock(lock, fcntl.LOCK_UN)  # a child that was forked meanwhile has the file open
 
 
-def _discard(folder: Path) -> None:
+def _discard_if_killed(folder: Path) -> None:
     """A killed build's compilers may still be writing there, so the folder is moved away first."""
-    with tempfile.NamedTemporaryFile(dir=folder.parent, prefix="killed-") as unique:
-        aside = folder.rename(f"{unique.name}.workspace")
-    shutil.rmtree(aside, ignore_errors=True)
+    if (folder / _RUNNING).exists():
+        folder.rename(folder.with_suffix(f".killed-{uuid.uuid4().hex}"))
+    for killed in folder.parent.glob(f"{folder.name}.killed-*"):
+        shutil.rmtree(killed, ignore_errors=True)
 
 
 def build(folder: Path, sources: Sources, steps: Iterable[Step]) -> None:
