@@ -1,4 +1,7 @@
-// What every kernel shares: limits, typed views of raw memory, and the two contexts.
+// What every kernel shares: limits, typed views of raw memory, and the CPU and CUDA contexts.
+//
+// A token chooses top_k experts, and each choice is a slot. A row is one copy of a token in the
+// experts' input, where rows are grouped by expert. The digest assigns a row to each slot.
 #pragma once
 
 #include <cstddef>
@@ -44,13 +47,13 @@ struct Integers {
   }
 };
 
-// What an exchange through other GPUs' memory adds to a row map. Every pointer is to device memory.
+// The part of a row map that only the peer transport uses. Every pointer is to device memory.
 struct PeerExtent {
-  // The host knows only bounds there. These say how many tokens and rows are really in use.
+  // The host knows only upper bounds. These hold the numbers of tokens and rows really in use.
   const int32_t* num_tokens = nullptr;
   const int32_t* num_rows = nullptr;
-  // With this table, row r is row r % 2^shift of the array at bases[r >> shift], and the kernel's
-  // pointer to the rows is an offset into each.
+  // If set, the rows are spread over several GPUs: row r is row r % 2^shift of the array at bases[r
+  // >> shift]. The kernel's pointer to the rows is then an offset into each array.
   char* const* bases = nullptr;
   int shift = 0;
 
@@ -61,7 +64,7 @@ struct PeerExtent {
   }
 };
 
-// Where each slot's row lies: the digest's result, as the row kernels read it.
+// The row of each slot: the digest's result, as the scatter and the gather read it.
 struct RowMap {
   const int32_t* rows = nullptr;            // [num_tokens, top_k]; outside [0, num_rows) is empty
   const int32_t* expert_indices = nullptr;  // [num_rows], negative on padding; null if none is
@@ -79,7 +82,8 @@ struct RowMap {
   }
 };
 
-// The caller lends scratch memory, which must stay valid until the queued work has run.
+// Where a kernel runs. The caller provides scratch memory, and keeps it valid until the queued work
+// has run.
 struct Context {
   std::function<void*(size_t)> allocate;
 
@@ -91,6 +95,7 @@ struct Context {
 
 struct CpuContext : Context {};
 
+// Defined in kernels/settings, which only the core library has.
 bool PlainKernelsForced();
 
 struct CudaContext : Context {

@@ -1,4 +1,4 @@
-// Launching kernels: errors, what the GPU offers, and compile-time buckets.
+// Launching kernels: errors, what the GPU offers, and choosing a template instance at run time.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -28,16 +28,17 @@ struct Grid {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
-  bool may_overlap = true;
+  bool may_overlap = true;  // allows programmatic dependent launch
 };
 
-// The blocks for a kernel that loops over work which would fill at most `blocks`.
+// The grid size for a kernel with a grid-stride loop, whose work would fill `blocks` blocks.
 inline int64_t LoopingBlocks(const CudaContext& ctx, int64_t blocks) {
   return Min<int64_t>(blocks, ctx.max_blocks > 0 ? ctx.max_blocks : 64 * TraitsOf(ctx).num_sms);
 }
 
-// On Hopper a kernel may start while the one before it still runs. So every kernel launched here
-// calls WaitForPriorKernel() before it reads or writes global memory.
+// On Hopper and later GPUs this uses programmatic dependent launch: a kernel may start while the
+// previous one in its stream still runs. So every kernel launched here must call
+// WaitForPriorKernel() before it reads or writes global memory.
 template <typename... Params, typename... Args>
 void Launch(const CudaContext& ctx, void (*kernel)(Params...), Grid grid, const Args&... args) {
   if (grid.blocks == 0) return;
@@ -67,7 +68,8 @@ int CommonAlignment(Values... values) {
   return static_cast<int>(bits & -bits);
 }
 
-// Calls `body` with the first bucket that holds `value`, or with the last, as a constant.
+// Turns a run-time size into a template argument, called its bucket: calls `body` with the first
+// listed constant that is at least `value`, or else with the last.
 template <int Bucket, int... Larger, typename Body>
 void VisitBucket(int value, Body&& body) {
   if constexpr (sizeof...(Larger) > 0) {

@@ -70,7 +70,7 @@ PMD_HOST_DEVICE float Widen(E4M3 value) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
   return Widen(Float16{__nv_cvt_fp8_to_halfraw(value.bits, __NV_E4M3).x});
 #else
-  // Laid into a float16, the fields read 2^8 too small. The format has one NaN and no infinity.
+  // Shifted into a float16's fields, the value is 2^8 too small. E4M3 has one NaN and no infinity.
   const uint32_t magnitude = value.bits & 0x7fu;
   const uint32_t half = (value.bits & 0x80u) << 8 | (magnitude == 0x7fu ? 0x7e00u : magnitude << 7);
   return Widen(Float16{static_cast<uint16_t>(half)}) * 256.0f;

@@ -11,7 +11,7 @@ int ThreadsFor(int64_t bytes);
 // Runs body(0) to body(parts - 1) at once, and rethrows what any of them throws.
 void RunParts(int parts, const std::function<void(int)>& body);
 
-// Calls body(begin, end) on runs that cover [0, count).
+// Splits [0, count) into one range for each thread, and calls body(begin, end) on each.
 template <typename Body>
 void ParallelFor(int64_t count, int64_t bytes_each, Body body) {
   const int parts = static_cast<int>(Min<int64_t>(ThreadsFor(count * bytes_each), count));

@@ -5,8 +5,9 @@
 
 namespace pmd {
 
-// Returns once the stream's prior kernel has finished and its writes are visible. That one has
-// waited too, or did not start early, so the same holds for all earlier ones.
+// For programmatic dependent launch. Returns once the previous kernel in the stream has finished
+// and its writes are visible. That kernel has waited in the same way, or did not start early, so
+// all earlier kernels have finished too.
 __device__ __forceinline__ void WaitForPriorKernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -26,7 +27,7 @@ __device__ __forceinline__ void PrefetchToL2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// The same for a range, by the copy engine. Address and size are multiples of 16.
+// Prefetches a range into L2 with one bulk asynchronous copy. Address and size are multiples of 16.
 __device__ __forceinline__ void BulkPrefetchToL2(const void* address, uint32_t bytes) {
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 12
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));

@@ -1,4 +1,4 @@
-// Walks over a row map that the CPU's row kernels share.
+// Loops over a row map that the CPU's scatter and gather share.
 #pragma once
 
 #include <cstring>

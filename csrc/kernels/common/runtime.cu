@@ -16,10 +16,12 @@ GpuTraits QueryTraits(int device) {
   GpuTraits traits{};
   CheckCuda(cudaDeviceGetAttribute(&traits.num_sms, cudaDevAttrMultiProcessorCount, device),
             "querying the GPU");
-  // Ask what the code was compiled for, not what the GPU is: older PTX run on Hopper has no waits.
+  // Ask what the code was compiled for, not what the GPU is. In PTX for an older GPU,
+  // WaitForPriorKernel() is empty even when it runs on Hopper.
   cudaFuncAttributes code{};
   CheckCuda(cudaFuncGetAttributes(&code, ProbeKernel), "loading the kernels for this GPU");
-  // Graphs capture overlapping launches from CUDA 12.3 on, and the driver may be the older one.
+  // CUDA graphs can capture a programmatic dependent launch from CUDA 12.3 on. Both the runtime and
+  // the driver must be that new.
   int driver = 0;
   CheckCuda(cudaDriverGetVersion(&driver), "querying the driver");
   traits.hopper = code.ptxVersion >= 90 && Min(driver, CUDART_VERSION) >= 12030;

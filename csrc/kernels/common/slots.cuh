@@ -1,17 +1,17 @@
-// How a warp walks a token's slots: each lane holds one, and a ballot skips the empty ones.
+// How a warp loops over a token's slots: each lane loads one, and a ballot skips the empty ones.
 #pragma once
 
 #include "kernels/common/launch.cuh"
 
 namespace pmd {
 
-// TopK buckets up to a warp's width load their slots at once. The general one loops.
+// With TopK up to 32, a warp loads all of a token's slots at once. With more, it loops.
 template <int TopK>
 __device__ __forceinline__ int SlotsToWalk(const RowMap& map) {
   return TopK <= kWarpSize ? 1 : map.top_k;
 }
 
-// Loads and checks are apart, so that a warp can have all its loads in flight before it waits.
+// Loading and checking are separate, so that a warp can issue all its loads before it uses any.
 __device__ __forceinline__ int LoadSlot(const RowMap& map, int64_t token, int k) {
   return k < map.top_k && token < map.num_tokens ? map.rows[token * map.top_k + k] : -1;
 }
@@ -35,7 +35,8 @@ __device__ __forceinline__ void ForEachRow(int row, Body body) {
   }
 }
 
-// Padding is zeroed by whoever moves the tokens: each worker checks a run of at most 32 rows.
+// The kernel that moves the tokens also zeroes the padding rows. Each worker, a warp or a block,
+// checks up to 32 consecutive rows.
 struct PaddingShare {
   int64_t workers;
   int rows;
@@ -64,7 +65,7 @@ struct WarpTask {
   uint32_t chunk;
 };
 
-// Splits a grid's warps into (token, chunk of its row). A token's chunks are neighbours.
+// Gives each warp a token and one chunk of its columns. A token's chunks go to consecutive warps.
 struct WarpTasks {
   uint32_t chunks;
   uint64_t reciprocal;  // a division would cost as much as all the rest of a warp's work
@@ -77,7 +78,7 @@ struct WarpTasks {
     return At(uint64_t{blockIdx.x} * warps_per_block + threadIdx.x / kWarpSize);
   }
 
-  // For a grid that is smaller than the work.
+  // The grid-stride loop, for a grid with fewer warps than tasks.
   template <typename Body>
   __device__ void ForEach(int64_t num_tokens, Body body) const {
     const uint64_t warps = blockDim.x / kWarpSize;
@@ -87,7 +88,7 @@ struct WarpTasks {
     }
   }
 
-  // A cap on the blocks leaves few of them, so those are large.
+  // When ctx.max_blocks limits the grid, larger blocks make up for it.
   Grid LoopingGrid(const CudaContext& ctx, int64_t num_tokens) const {
     const int threads = ctx.max_blocks > 0 ? kMaxLoopingThreads : 128;
     return {LoopingBlocks(ctx, CeilDiv(num_tokens * chunks, threads / kWarpSize)), threads};

@@ -1,4 +1,4 @@
-// A counting sort: each thread counts a run of slots, then gives rows to the same run.
+// A stable counting sort. Each thread counts a run of consecutive slots, then assigns their rows.
 #include "kernels/digest/digest.h"
 
 #include <algorithm>

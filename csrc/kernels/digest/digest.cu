@@ -1,7 +1,10 @@
-// Each block gives rows to one run of slots. It needs two histograms, of all slots and of those
-// before its run, and builds them for itself so that no block waits for another: from the ids when
-// they are few, else from the per-block table that CountKernel writes.
-// Atomics only add integers here; none decides an order.
+// A stable counting sort, in which each block assigns the rows of one run of consecutive slots.
+//
+// A block needs two histograms by expert: of all slots, and of the slots before its run. It builds
+// both itself, so no block waits for another. With few slots it counts the ids directly. With many,
+// CountKernel first writes a table with one histogram for each block, which PlaceKernel sums.
+//
+// The result is deterministic: atomics only add integers, and never decide an order.
 #include "kernels/digest/digest.h"
 
 #include <cmath>
@@ -19,7 +22,7 @@ constexpr int kThreadsFor = NumExperts <= 512 ? 256 : 512;
 constexpr int kMaxRounds = 4;  // slots per lane in one tile
 constexpr int kMaxBlocks = 128;
 constexpr int kMaxSlotsWithoutTable = 4096;
-// Where the host waits for the digest, a second launch costs it more than the table saves the GPU.
+// When the host waits for the result, a second launch costs more than the table saves, up to here.
 constexpr int kMaxAwaitedSlotsWithoutTable = 16384;
 
 struct Table {
@@ -29,11 +32,11 @@ struct Table {
 
 template <int NumExperts>
 struct PlaceStorage {
-  // The general bucket ranks with few warps, to fit the 64 KiB of shared memory of sm_75.
+  // With over 1024 experts only three warps rank slots, to fit sm_75's 64 KiB of shared memory.
   static constexpr int kRankWarps = NumExperts > 1024 ? 3 : kThreadsFor<NumExperts> / kWarpSize;
 
   alignas(16) uint16_t warp_counts[kRankWarps][NumExperts];
-  // Histograms at first, with CountSlots' spare bin.
+  // These two start as histograms, with CountSlots' spare bin. LayOutExperts turns them into rows.
   int cursor[NumExperts + 1];  // the slots before this block's run, then the next free row
   int end[NumExperts + 1];     // the other slots, then the row after the last kept one
   int num_dropped;
@@ -60,7 +63,8 @@ __global__ void __launch_bounds__(kThreadsFor<NumExperts>)
   ForEachExpert<NumExperts>([&](int e) { counts[e] = 0; });
   if (threadIdx.x == 0) invalid = {0, UINT32_MAX};
   __syncthreads();
-  // In this order, so that PlaceKernel may read the ids before its own wait.
+  // Wait before releasing: the ids are then final when PlaceKernel starts, so it can read them
+  // early.
   WaitForPriorKernel();
   ReleaseNextKernel();
 
@@ -71,7 +75,8 @@ __global__ void __launch_bounds__(kThreadsFor<NumExperts>)
   if (threadIdx.x == 0) table.invalid[blockIdx.x] = invalid;
 }
 
-// The lanes that hold the same expert: one ballot per bit of the bucket beats match_any.
+// The mask of lanes that hold the same expert. One ballot for each bit of the id is faster than
+// __match_any_sync.
 template <int NumExperts>
 __device__ __forceinline__ unsigned LanesWithExpert(int expert) {
   unsigned lanes = __ballot_sync(kAllLanes, expert >= 0);
@@ -83,7 +88,8 @@ __device__ __forceinline__ unsigned LanesWithExpert(int expert) {
   return lanes;
 }
 
-// The slots that a block ranks at once. Each warp takes `rounds` times 32 in a row.
+// The slots that a block handles at once: `rounds` * 32 consecutive ones for each warp. To rank a
+// slot is to count the earlier slots that name the same expert.
 template <int NumExperts>
 struct Tile {
   using Storage = PlaceStorage<NumExperts>;
@@ -128,11 +134,11 @@ struct Tile {
       for (int r = 0; r < kMaxRounds; ++r) {
         if (r >= rounds) break;
         const int expert = experts[r] = experts[r] < args.num_experts ? experts[r] : -1;
-        const unsigned peers = LanesWithExpert<NumExperts>(expert);
+        const unsigned same = LanesWithExpert<NumExperts>(expert);
         __syncwarp();
-        ranks[r] = expert < 0 ? 0 : seen[expert] + __popc(peers & ((1u << lane) - 1));
+        ranks[r] = expert < 0 ? 0 : seen[expert] + __popc(same & ((1u << lane) - 1));
         __syncwarp();
-        if (expert >= 0 && peers >> lane == 1) seen[expert] = ranks[r] + 1;
+        if (expert >= 0 && same >> lane == 1) seen[expert] = ranks[r] + 1;
       }
     }
     __syncthreads();
@@ -228,7 +234,7 @@ __device__ void CountAll(const DigestArgs& args, uint32_t begin, PlaceStorage<Nu
   }
 }
 
-// The blocks share out the padding rows. `cursor` holds the experts' offsets.
+// Marks the padding rows with -1, divided among the blocks. `cursor` holds the experts' offsets.
 template <int NumExperts>
 __device__ void MarkPadding(const DigestArgs& args, int used, PlaceStorage<NumExperts>& shared) {
   constexpr int kThreads = kThreadsFor<NumExperts>;
@@ -326,7 +332,7 @@ __global__ void __launch_bounds__(kThreadsFor<NumExperts>, 1)
   }
   __syncthreads();
 
-  // Behind CountKernel the ids are already final, so the first tile is ranked while it counts.
+  // After CountKernel has started the ids are final, so the first tile is ranked while it runs.
   if (!table.counts) WaitForPriorKernel();
   ReleaseNextKernel();
   tile.Load(args, begin);

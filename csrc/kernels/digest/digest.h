@@ -1,4 +1,5 @@
-// The routemap digest: expert ids in; counts, padded offsets and a stable row for each slot out.
+// The digest, a stable counting sort of slots by expert. It takes expert ids, and gives each
+// expert's count and padded offset, and each slot's row.
 #pragma once
 
 #include "kernels/common/numeric.h"
@@ -15,8 +16,8 @@ struct DigestStatus {
 };
 constexpr int kDigestStatusFields = sizeof(DigestStatus) / sizeof(int64_t);
 
-// Host memory, one per thread, to which the digest writes what the host waits for. Reading it waits
-// for the digest alone, not for work queued behind it.
+// Pinned host memory, one for each thread, to which the digest writes the results that the host
+// needs. Polling it waits for the digest alone, and not for later work in the stream.
 struct Mailbox {
   DigestStatus status;
   int32_t counts[kMaxExperts + 1];  // the rows kept per expert, then the slots dropped
@@ -35,8 +36,8 @@ struct AddRows {
 struct ExpertSpan {
   int offset;
   int kept;
-  int dropped;   // for capacity
-  int overflow;  // for want of rows
+  int dropped;   // slots beyond the capacity
+  int overflow;  // slots that did not fit in the rows
 };
 
 struct DigestArgs {

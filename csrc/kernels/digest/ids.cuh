@@ -16,16 +16,17 @@ struct InvalidIds {
   }
 };
 
-// Each thread asks for one cache line of the slots [begin, end).
+// Each thread prefetches one cache line of the ids in [begin, end).
 __device__ __forceinline__ void PrefetchIds(Integers ids, uint32_t begin, uint32_t end) {
   const uint32_t slot = begin + threadIdx.x * (32 >> ids.is_int64);
   if (slot < end) PrefetchToL2(static_cast<const int*>(ids.data) + (slot << ids.is_int64));
 }
 
-// The ids of the slots first, first + step, ..., and -1 from `end` on. An int64 that does not fit
-// becomes another id that is invalid too.
-// Nothing between the loads names one's result: even an instruction that is predicated off would
-// wait for it. They skip L1, which only a wait for the prior kernel is sure to refresh.
+// Loads the ids of the slots first, first + step, ..., with -1 from `end` on. An int64 id that does
+// not fit in 32 bits becomes another invalid id.
+//
+// All loads are issued before any result is used, since even a predicated-off instruction would
+// stall on one. They bypass L1, which may be stale before WaitForPriorKernel().
 template <int N>
 __device__ __forceinline__ void LoadIds(Integers ids, uint32_t first, uint32_t step, uint32_t end,
                                         int (&loaded)[N]) {

@@ -1,5 +1,5 @@
-// The digest writes its status straight into pinned host memory, and the host polls that. A copy or
-// an event in the stream would keep the next kernel from overlapping the digest.
+// The digest writes its status straight into pinned host memory, which the host polls. A copy or an
+// event in the stream would prevent programmatic dependent launch of the next kernel.
 #include <atomic>
 #include <cstring>
 #include <stdexcept>

@@ -1,5 +1,5 @@
-// A block takes a narrow tile of one expert's columns. Teams of lanes stride over the expert's
-// rows, and their sums are added in team order.
+// The bias gradient. A block takes a narrow tile of one expert's columns. Groups of lanes (teams)
+// stride over the expert's rows, and their partial sums are added in a fixed order.
 #include "kernels/common/ptx.cuh"
 #include "kernels/gather/gather.h"
 #include "kernels/gather/pack.cuh"

@@ -17,7 +17,7 @@ void AddFloats(Floats from, int64_t at, int64_t count, Sum* __restrict sums) {
   });
 }
 
-// Calls body(values) with a row as it enters the sum. Only scales and a bias need the buffer.
+// Calls body(values) with a row after its scales and bias are applied. Only those need the buffer.
 template <typename T, typename Body>
 void WithRowValues(const GatherArgs& args, int row, std::vector<SumOf<T>>& buffer, Body body) {
   const T* stored = static_cast<const T*>(args.rows.data) + row * args.hidden;
@@ -60,7 +60,7 @@ void GatherTokens(const GatherArgs& args, ResultOf<T>* out, int64_t begin, int64
   std::vector<Sum> sums(hidden), buffer;
   for (int64_t token = begin; token < end; ++token) {
     bool has_rows = false;
-    // Starting from -0 keeps the sign of a lone -0.
+    // Start from -0, so that a sum whose only term is -0 keeps its sign.
     std::fill(sums.begin(), sums.end(), -Sum{0});
     ForEachRowOf(args.map, token, [&](int64_t slot, int row) {
       has_rows = true;

@@ -1,4 +1,4 @@
-// A warp takes one chunk of one token and sums it over the token's rows, several loads in flight.
+// The gather. A warp sums one chunk of columns over one token's rows, with several loads in flight.
 #include "kernels/gather/gather.h"
 
 #include "kernels/common/ptx.cuh"
@@ -11,8 +11,8 @@ namespace {
 constexpr int kThreads = 64;
 constexpr int kWarps = kThreads / kWarpSize;
 
-// Rows loaded together, and packs per lane and row. kFew is for tokens too few to fill the GPU,
-// where only the number of trips to memory counts.
+// kBatchFor is the number of rows loaded together, and kUnrollFor the packs that a lane loads from
+// each. kFew is for too few tokens to fill the GPU, where only memory latency matters.
 template <int TopK, bool kFew>
 constexpr int kBatchFor = kFew        ? 8
                           : TopK == 6 ? 3
@@ -38,7 +38,7 @@ __device__ __forceinline__ void GatherTask(const GatherArgs& args, const RowMap&
     ReleaseNextKernel();
   }
 
-  // Starting from -0 keeps the sign of a lone -0.
+  // Start from -0, so that a sum whose only term is -0 keeps its sign.
   Sum sums[kUnroll][N];
 #pragma unroll
   for (int i = 0; i < kUnroll * N; ++i) sums[i / N][i % N] = -Sum{0};
@@ -95,8 +95,8 @@ __device__ __forceinline__ void GatherTask(const GatherArgs& args, const RowMap&
   }
 }
 
-// The first blocks fetch the first slots while the prior kernel ends: the experts' work has pushed
-// those out of L2. Each thread asks for a line.
+// The first blocks prefetch the row map and the weights, a cache line for each thread, while the
+// previous kernel finishes. The experts' work has evicted them from L2.
 __device__ __forceinline__ void PrefetchSlots(const GatherArgs& args) {
   constexpr int kBlocks = 64;
   const uint32_t slot = (blockIdx.x * kThreads + threadIdx.x) * 32;

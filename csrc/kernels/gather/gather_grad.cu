@@ -1,6 +1,7 @@
-// A block takes a run of slots. For each it reads the row and the token's gradient, writes the
-// row's gradient, and reduces their dot product in a fixed order, which the length of the run does
-// not change. A token's blocks run together, so its gradient comes from memory once.
+// The gather's backward pass. A block takes a run of consecutive slots. For each it reads the row
+// and the token's gradient, writes the row's gradient, and reduces their dot product, which is the
+// weight's gradient. The order of that sum does not depend on the length of the run. A token's
+// blocks run together, so its gradient is read from DRAM once.
 #include "kernels/common/ptx.cuh"
 #include "kernels/common/runtime.h"
 #include "kernels/common/slots.cuh"
@@ -74,7 +75,7 @@ __device__ __forceinline__ void GradOfSlots(const GatherGradArgs& args, const Ro
   const int64_t hidden = args.forward.hidden;
   Columns<T, N> columns{hidden, threadIdx.x * N, static_cast<int>(blockDim.x) * N};
   Pack<ResultOf<T>, N> grad_packs[kUnroll];
-  // This load needs no row map, so it is in flight while the map comes.
+  // This load does not depend on the row map, so the two loads overlap.
   const bool has_token = kOneToken && worker < map.num_tokens;
   if (has_token) columns.Load(args.out_grad, worker, grad_packs);
   const int loaded_row = has_slot ? map.rows[slot] : -1;
@@ -145,7 +146,8 @@ void LaunchGatherGrad(const CudaContext& ctx, const GatherGradArgs& args) {
   const RowMap& map = args.forward.map;
   const int64_t num_slots = map.num_tokens * map.top_k;
   const int64_t slots_per_row = Max<int64_t>(num_slots / Max<int64_t>(map.num_rows, 1), 1);
-  // A block for each token, if those fill the GPU and have two rows or more. Else for two rows.
+  // Use one block for each token if there are enough tokens to fill the GPU and they average two
+  // rows or more. Otherwise give each block about two rows.
   const bool by_token = !kBias && map.top_k <= kWarpSize && map.num_tokens >= kMinTokenBlocks &&
                         map.top_k >= 2 * slots_per_row;
   const int block_slots =
@@ -162,7 +164,7 @@ void LaunchGatherGrad(const CudaContext& ctx, const GatherGradArgs& args) {
          {padding.workers, threads}, args, block_slots, padding);
 }
 
-// `data`, or a copy of it at an address that packs can be read from.
+// Returns `data` if it is aligned to 16 bytes, and otherwise an aligned copy.
 void* Aligned(const CudaContext& ctx, const void* data, int64_t bytes) {
   if (CommonAlignment(data) == 16) return const_cast<void*>(data);
   char* copy = ctx.Scratch<char>(bytes);
@@ -177,7 +179,8 @@ void GatherGrad(const CudaContext& ctx, const GatherGradArgs& given) {
     using T = decltype(element);
     const int64_t hidden = given.forward.hidden;
     if (!FitsPacks<T>(hidden, given.rows_grad)) return LaunchGatherGrad<T, 1, true>(ctx, given);
-    // The width of a pack decides the order of a dot product, which an input's address must not.
+    // The vector width sets the order of the dot product's sum. So misaligned inputs are copied and
+    // not read with narrower loads: the result must not depend on an address.
     GatherGradArgs args = given;
     const RowMap& map = args.forward.map;
     Floats &rows = args.forward.rows, &bias = args.forward.bias;

@@ -1,4 +1,4 @@
-// Several elements moved by one access, and widened for arithmetic.
+// A pack is several elements that one vectorised load or store moves.
 #pragma once
 
 #include "kernels/common/launch.cuh"
@@ -11,7 +11,7 @@ namespace pmd {
 template <typename T>
 constexpr int kPackSize = 16 / sizeof(ResultOf<T>);
 
-// Held as whole words, which keeps a pack in flight from spreading over a register per element.
+// Stored as 32-bit words, so that a loaded pack does not take a register for each element.
 template <typename T, int N>
 struct alignas(Min<size_t>(sizeof(T) * N, 16)) Pack {
   using Word = std::conditional_t<sizeof(T) * N % 4 == 0, uint32_t, T>;
@@ -77,7 +77,7 @@ __device__ __forceinline__ void AddFloats(Floats from, int64_t at, SumOf<Result>
   for (int i = 0; i < N; ++i) sums[i] += values[i];
 }
 
-// A pack of a row as it enters the sum: widened, scaled and with its bias.
+// Widens a pack of a row, and applies its scale and its bias.
 template <bool kBias, typename T, int N>
 __device__ __forceinline__ void RowValues(const GatherArgs& args, const Pack<T, N>& pack, int row,
                                           int64_t column, SumOf<T> (&values)[N]) {

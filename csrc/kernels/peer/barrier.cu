@@ -11,7 +11,8 @@ namespace pmd {
 namespace {
 
 constexpr int kThreads = 512;
-// A flag is an epoch above a tag. The highest epoch says that its writer gave up, and why.
+// A flag holds an epoch, the number of the barrier, above a tag that says what the round is. The
+// highest epoch means that the writer gave up, and the tag is then its fault code.
 constexpr int kTagBits = 24;
 constexpr uint64_t kTagMask = (uint64_t{1} << kTagBits) - 1;
 constexpr uint64_t kGaveUp = ~uint64_t{0} >> kTagBits;
@@ -26,7 +27,7 @@ struct Self {
   int64_t timeout_ns;
 };
 
-// Leaves out the counts past the last expert, unless a refusal's text lies there.
+// Skips the unused counts after the last expert, unless an error message is stored there.
 __device__ void CopyHeader(int32_t* to, const int32_t* from, int num_experts, int num_ranks) {
   const int lane = threadIdx.x % kWarpSize;
   const int used = from[0] != 0 ? kHeaderTokensAt : kHeaderCountsAt + num_experts;
@@ -36,7 +37,7 @@ __device__ void CopyHeader(int32_t* to, const int32_t* from, int num_experts, in
     to[kHeaderTokensAt + i] = from[kHeaderTokensAt + i];
 }
 
-// Tells `peer` that this rank is here, and waits until it is too. Returns a fault or 0.
+// Signals rank `peer`, and waits for its signal. Returns a fault code or 0.
 __device__ int Meet(Self self, int peer, uint64_t epoch, uint32_t tag) {
   const uint64_t mine = epoch << kTagBits | (tag & kTagMask);
   Flag(self.control->controls[peer]->flags[epoch % 2][self.rank])
@@ -55,7 +56,8 @@ __device__ int Meet(Self self, int peer, uint64_t epoch, uint32_t tag) {
   }
 }
 
-// Every rank sees the same headers, so all reach the same verdict.
+// Computes the route from the headers. All ranks have the same ones, so all agree on whether the
+// dispatch is void.
 __device__ void OpenRoute(Self self, const BarrierArgs& args, uint64_t epoch) {
   const int words = HeaderWords(self.num_ranks), peer = threadIdx.x;
   const auto tokens = [&](int from, int to) {
@@ -98,7 +100,7 @@ __global__ void __launch_bounds__(kThreads) BarrierKernel(Self self, BarrierArgs
   __syncthreads();
   if (meets && threadIdx.x < num_ranks) {
     const uint32_t tag = args.tag + (follows ? args.route->serial * 2654435761u >> 8 : 0);
-    // The lowest code wins, so that a rank that is missing is blamed before one that is not.
+    // The lowest code wins, so a rank that timed out is reported before one that is out of step.
     const int found = Meet(self, threadIdx.x, epoch, tag);
     if (found != kNoFault && atomicCAS(&fault, kNoFault, found) != kNoFault)
       atomicMin(&fault, found);
@@ -149,7 +151,8 @@ void IpcChannel::Barrier(const CudaContext& ctx, const BarrierArgs& args,
                          int64_t timeout_ns) const {
   const Self self{reinterpret_cast<PeerControl*>(control_.mine), fault_, rank_, num_ranks_,
                   timeout_ns};
-  // It starts only after the kernels before it have ended, so its release covers their writes.
+  // No programmatic dependent launch here: earlier kernels must have ended, so that the flag's
+  // release store publishes their writes.
   Launch(ctx, BarrierKernel, {1, kThreads, 0, false}, self, args);
 }
 

@@ -130,7 +130,7 @@ void IpcChannel::Disconnect() {
   }
 }
 
-// Copies only the tables: a faster rank may already have written its flag.
+// Writes only the pointer tables, since a faster rank may already have set its flag.
 void IpcChannel::Install(const std::vector<char*>& controls, const std::vector<char*>& inboxes) {
   const size_t bytes = sizeof(char*) * controls.size();
   PeerControl* control = AsControl(control_.mine);

@@ -9,7 +9,8 @@ struct PeerControl {
   // Written by the other ranks. A rank is at most one barrier ahead, so two slots are enough.
   uint64_t flags[2][kMaxPeers];
 
-  // This rank's own. It is on the device, so that a replayed graph goes on counting.
+  // Only this rank writes the rest. The epoch is on the device, so that replays of a CUDA graph
+  // advance it.
   alignas(128) uint64_t epoch;
   int32_t fault;
   int32_t may_send;  // tokens: all, or none after a barrier that failed

@@ -1,5 +1,6 @@
-// A channel between the GPUs of one host. Each rank has an inbox that the others can reach, and
-// every round is: barrier, write, barrier, read. docs/peer.md gives the protocol and its proof.
+// The peer transport's channel between the GPUs of one host. Each rank has an inbox, a buffer that
+// the other ranks map and access directly. Each exchange is one round: barrier, write, barrier,
+// read. docs/peer.md gives the protocol and its proof.
 #pragma once
 
 #include <memory>
@@ -15,22 +16,22 @@ constexpr int kMaxPeers = 64;
 // What PeerChannel::Export returns: two CUDA IPC handles, then the PCI bus id of the GPU.
 constexpr int kExportBytes = 160;
 
-// Why a channel stopped for good: kind * kMaxPeers + the rank to blame, or 0.
+// Why a channel stopped for good. A fault code is kind * kMaxPeers + the rank at fault, or 0.
 enum PeerFault { kNoFault, kTimedOut, kOutOfStep };
 
-// What a dispatch leaves on the device for the rounds that follow its route.
+// What a dispatch leaves on the device for its combine and its backward passes.
 struct PeerRoute {
   int32_t is_void;  // a rank refused or disagreed, so no rank moves anything along this route
   int32_t num_received;
   int32_t serial;  // tells routes apart
-  int32_t
-      first_row[kMaxPeers];  // of this rank's tokens in each inbox, less that of the send buffer
+  // For each rank: add this to a row of the send buffer to get its row in that rank's inbox.
+  int32_t first_row[kMaxPeers];
 };
 
 struct BarrierArgs {
   uint32_t tag = 0;            // what the round is; ranks that differ are out of step
   PeerRoute* route = nullptr;  // optional
-  // The first barrier of a dispatch also swaps headers, and from them fills in `route`.
+  // The first barrier of a dispatch also exchanges headers, and computes `route` from them.
   const Header* header = nullptr;
   int32_t* headers = nullptr;  // one per rank
   int num_experts = 0;

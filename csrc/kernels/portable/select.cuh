@@ -22,8 +22,9 @@ __global__ void __launch_bounds__(kThreads) SelectTopKernel(Segments segments) {
   const Segment<Sum> segment = segments.At(blockIdx.x);
   if (segment.length == 0) return;
 
-  // Narrow down the lowest kept key, a byte at a time. `ties` are still to be kept among the keys
-  // that begin like it. With nothing to keep, no key is above the threshold and no tie counts.
+  // Find the lowest kept key, a byte at a time. `ties` is how many keys with the prefix found so
+  // far are still to be kept. With nothing to keep, no key is above the threshold and no tie
+  // counts.
   Key threshold = segment.keep > 0 ? 0 : ~Key{0};
   int ties = segment.keep;
   for (int shift = 8 * sizeof(Key) - 8; shift >= 0 && segment.keep > 0; shift -= 8) {

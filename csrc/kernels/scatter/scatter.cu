@@ -1,4 +1,4 @@
-// A warp takes one chunk of one token: it loads the chunk once and stores it to each of its rows.
+// The scatter. A warp loads one chunk of a token's columns once, and stores it to each of its rows.
 #include "kernels/scatter/scatter.h"
 
 #include "kernels/common/ptx.cuh"
@@ -7,23 +7,25 @@
 namespace pmd {
 namespace {
 
-// kFew is for tokens that give each SM some work, but at most one wave. Fewer blocks end sooner.
+// kFew is for inputs that give each SM some work but fill at most one wave of blocks. There, fewer
+// and larger blocks are faster.
 template <typename Word, int TopK, bool kFew = false>
 struct Tuning {
   static constexpr int kThreads = kFew ? 256 : 128;
   static constexpr int kWarps = kThreads / kWarpSize;
-  // Narrow words, a single store, and a long walk over the slots want more bytes per warp.
+  // Each warp moves more bytes when words are narrow, top_k is 1, or the loop over slots is long.
   static constexpr int kUnroll =
       (sizeof(Word) != 16 || TopK == kMaxTopK) ? 4 : (TopK == 1 || kFew ? 2 : 1);
-  // The threads of a wave, for each SM. A streaming load frees its line of L2 for the next wave's
-  // tokens, so waves can be longer. That pays where a token is written several times.
+  // kWaveThreads is the threads in one wave, for each SM. A streaming load frees its L2 line for
+  // the next wave's tokens, so waves can be longer. That helps when a token is written several
+  // times.
   static constexpr bool kStreamsTokens = kUnroll == 1;
   static constexpr int kWaveThreads = kStreamsTokens ? 3072 : 2048 / kUnroll;
 };
 
-// Reads that trickle in between writes keep turning the memory bus around. So on Hopper the first
-// eighth of each wave of blocks fetches all the next wave's tokens into L2 in one burst. The first
-// wave fetches its own while the digest still runs.
+// DRAM loses bandwidth each time it switches between reads and writes. So on Hopper the first
+// eighth of each wave of blocks prefetches all the next wave's tokens into L2 in one burst. The
+// first wave prefetches its own while the digest still runs.
 struct Prefetch {
   static constexpr int kBurst = 8;
 

@@ -5,7 +5,7 @@
 
 namespace pmd {
 
-// One array that moves: `bytes` per token or row, at strides that may be longer.
+// A plane is one array to scatter, with `bytes` for each token or row. Its strides may be longer.
 struct Plane {
   const char* from = nullptr;
   char* to = nullptr;

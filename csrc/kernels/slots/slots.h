@@ -1,4 +1,4 @@
-// Kernels that handle one number per slot. Each is written once, in impl/, for both contexts.
+// Kernels that handle one number per slot. Each is written once for both devices, in slots_impl.h.
 #pragma once
 
 #include "kernels/common/numeric.h"
