@@ -23,9 +23,9 @@ from paddle_moe_dispatch._native.build import cache, modules, sources, toolchain
 
 COMPILER = """#!/bin/sh
 case "$*" in
-  --version) echo "release $(cat {folder}/release), V0"; exit 0 ;;
+  --version) echo "release $(/bin/cat {folder}/release), V0"; exit 0 ;;
   *--dryrun*) echo '#$ LIBRARIES= "-L{folder}/lib64"'; exit 0 ;;
-  *--list-gpu-arch*) cat {folder}/architectures; exit 0 ;;
+  *--list-gpu-arch*) /bin/cat {folder}/architectures; exit 0 ;;
 esac
 echo "$*" >> {folder}/calls
 [ -e {folder}/fail ] && echo 'error: no such luck' && exit 1
