@@ -1,9 +1,15 @@
+import gc
 import os
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 # Read when Paddle makes its allocator, which would wait 10 s each time that memory runs out.
 # In milliseconds; with 0 it makes no allocator for a second stream.
 os.environ.setdefault("FLAGS_gpu_allocator_retry_time", "1")
+# Tests run side by side, and the idle threads of OpenMP and BLAS spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+# cuBLAS would round float32 operands to TF32, which changes the experts that a router chooses.
+os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
 
 import numpy as np
 import pytest
@@ -11,6 +17,7 @@ from support import paddle
 from support.arrays import builtins_work
 from support.internals import force_plain_kernels, num_gpus
 from support.processes import ROOT
+from support.worlds import World
 
 GPU_PLACES = ["gpu", "gpu_plain"] if num_gpus() else []
 # Ranks and examples run in other processes, which must import this checkout and `support` too.
@@ -53,3 +60,17 @@ def full_place(place):
 @pytest.fixture
 def rng(request):
     return np.random.default_rng(zlib.crc32(request.node.name.encode()))
+
+
+@pytest.fixture(scope="session")
+def running_worlds():
+    """The worlds that `on_ranks` has made. In the end, every rank must leave with status 0."""
+    worlds = {}
+    yield worlds
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(World.close, worlds.values()))
+
+
+def pytest_collection_finish():
+    # Paddle's tracer collects garbage for each frame, and would walk all of Paddle each time.
+    gc.freeze()

@@ -203,13 +203,12 @@ def expert_choice(scores, capacity, seq_lens=None):
 
 def arrivals(ids_by_rank, owners, rank):
     """The slots that reach `rank`, in the one order, as rows of (expert, source, token, slot)."""
-    found = [
-        (int(expert), source, token, slot)
-        for source, ids in enumerate(ids_by_rank)
-        for (token, slot), expert in np.ndenumerate(ids)
-        if expert >= 0 and owners[expert] == rank
-    ]
-    return np.array(sorted(found), np.int64).reshape(-1, 4)
+    found = []
+    for source, ids in enumerate(ids_by_rank):
+        tokens, slots = np.nonzero((ids >= 0) & (owners[ids] == rank))
+        found.append(np.stack([ids[tokens, slots], np.full_like(tokens, source), tokens, slots], 1))
+    found = np.concatenate(found)
+    return found[np.lexsort(found.T[::-1])]
 
 
 def all_to_all(x_by_rank, ids_by_rank, owners, rank):
