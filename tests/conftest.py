@@ -3,6 +3,8 @@ import os
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
+from support.processes import DEVICES
+
 # Read when Paddle makes its allocator, which would wait 10 s each time that memory runs out.
 # In milliseconds; with 0 it makes no allocator for a second stream.
 os.environ.setdefault("FLAGS_gpu_allocator_retry_time", "1")
@@ -14,7 +16,6 @@ os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
 import numpy as np
 import pytest
 from support import paddle
-from support.arrays import builtins_work
 from support.internals import force_plain_kernels, num_gpus
 from support.processes import ROOT
 from support.worlds import World
@@ -44,17 +45,15 @@ def place(request, on_cpu_by_default):
     yield from _use(request.param)
 
 
-@pytest.fixture(params=GPU_PLACES or [pytest.param("gpu", marks=pytest.mark.skip("no GPU"))])
-def gpu(request, on_cpu_by_default):
+@pytest.fixture(params=DEVICES)
+def device(request, on_cpu_by_default):
+    """Each device there is, for tests of what lies above the kernels."""
     yield from _use(request.param)
 
 
-@pytest.fixture
-def full_place(place):
-    """Each place on which Paddle's own kernels run too."""
-    if not builtins_work():
-        pytest.skip("this Paddle has no kernels for this GPU")
-    return place
+@pytest.fixture(params=GPU_PLACES or [pytest.param("gpu", marks=pytest.mark.skip("no GPU"))])
+def gpu(request, on_cpu_by_default):
+    yield from _use(request.param)
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ def test_arguments_and_results_are_described(function):
 
 
 @pytest.mark.parametrize("public", FUNCTIONS + CLASSES, ids=lambda one: one.__name__)
-def test_examples_run(full_place, public):
+def test_examples_run(place, public):
     runner = doctest.DocTestRunner()
     for test in doctest.DocTestFinder().find(public, globs={}):
         runner.run(test)

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from support import paddle, release
 from support import reference as ref
-from support.saved_models import by_inference, by_jit
+from support.saved_models import RUNNERS, by_jit, require_runner
 
 import paddle_moe_dispatch as pmd
 
@@ -89,11 +89,12 @@ def expected_of_the_model(ids, x, weights):
 
 
 @each_stored
-@pytest.mark.parametrize("runner", [by_jit, by_inference])
-def test_the_exported_model(folder, runner):
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_the_exported_model(device, folder, runner):
     this = f"paddle{paddle.__version__[0]}"
     if folder.name > this or (folder.name < this and runner is by_jit):
         pytest.skip("Paddle itself does not read that version's programs this way")
+    require_runner(runner)
     inputs = release.model_inputs()
     assert_array_equal(runner(str(folder / "model"), inputs), expected_of_the_model(*inputs))
 
@@ -106,7 +107,7 @@ def test_the_model_holds_every_operator(folder):
 
 
 @each_stored
-def test_the_checkpoint_resumes(folder):
+def test_the_checkpoint_resumes(device, folder):
     layer, optimizer = release.layer_and_optimizer(seed=2)
     assert pmd.load_checkpoint(folder / "checkpoint", layer, optimizer) == {"step": 1}
     outputs = [release.train_step(layer, optimizer) for _ in range(2)]

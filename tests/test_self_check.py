@@ -5,18 +5,17 @@ import sys
 
 import pytest
 from support.arrays import tensor
-from support.internals import num_gpus
-from support.processes import CPU_ONLY, output_of
+from support.processes import BACKENDS, output_of, variables_for
 
 import paddle_moe_dispatch as pmd
 from paddle_moe_dispatch import __main__ as self_check
 
 
-@pytest.mark.parametrize("where", ["cpu", "gpu_nccl"] if num_gpus() else ["cpu"])
-def test_it_passes(where):
-    variables = CPU_ONLY if where == "cpu" else {}
-    printed = output_of("-m", "paddle_moe_dispatch", "--ranks", 2, **variables)
-    assert printed.count(f"on {where[:3]}") == printed.count("equal to NumPy") >= 3
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_it_passes(backend):
+    where = "cpu" if backend == "gloo" else "gpu"
+    printed = output_of("-m", "paddle_moe_dispatch", "--ranks", 2, **variables_for(where))
+    assert printed.count(f"on {where}") == printed.count("equal to NumPy") >= 3
     assert ("No GPU is checked" in printed) == (where == "cpu")
     assert printed.count("peer, on gpu") == (0 if where == "cpu" else 2)
     assert printed.endswith("All checks passed.\n")

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 from support import paddle
 from support import training_case as case
-from support.ranks import on_ranks
+from support.ranks import TWO_AND_FOUR, on_ranks
 from support.training_case import assert_same_model
 
 import paddle_moe_dispatch as pmd
@@ -36,4 +36,4 @@ def scenario_a_checkpoint_that_fails_on_one_rank_raises_on_all(world):
         pmd.load_checkpoint(directory, wider)
 
 
-test_on_ranks = on_ranks(__name__, [("gloo", 2), ("gloo", 4)])
+test_on_ranks = on_ranks(__name__, TWO_AND_FOUR)

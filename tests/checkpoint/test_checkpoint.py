@@ -11,14 +11,17 @@ from numpy.testing import assert_array_equal
 from support import layer_reference as ref
 from support import paddle
 from support import training_case as case
+from support.capabilities import require_gpu_kernel
 
 import paddle_moe_dispatch as pmd
+
+pytestmark = pytest.mark.usefixtures("device")
 
 OPTIMIZERS = {
     "AdamW": case.adamw,
     "SGD": lambda model: paddle.optimizer.SGD(0.1, model.parameters()),
     "Momentum": lambda model: paddle.optimizer.Momentum(
-        0.1, parameters=[{"params": model.parameters()}]
+        0.01, parameters=[{"params": model.parameters()}]
     ),
     "RMSProp": lambda model: paddle.optimizer.RMSProp(0.01, parameters=model.parameters()),
 }
@@ -32,6 +35,8 @@ def assert_state(model, expected):
 @pytest.mark.parametrize("saved_at", [0, 3])
 @pytest.mark.parametrize("make_optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
 def test_a_resumed_run_repeats_bit_for_bit(tmp_path, make_optimizer, saved_at):
+    if make_optimizer is OPTIMIZERS["RMSProp"]:
+        require_gpu_kernel("rmsprop")
     model, fresh = case.make_model(), case.make_model(seed=1)
     optimizer = make_optimizer(model)
     case.train(model, optimizer, range(saved_at))

@@ -12,7 +12,7 @@ from support import layer_reference as ref
 from support import paddle
 from support.arrays import tensor
 from support.internals import run_local_ranks
-from support.ranks import on_ranks
+from support.ranks import TWO, on_ranks
 
 import paddle_moe_dispatch as pmd
 from paddle_moe_dispatch.compat import MoEFlexTokenDispatcher
@@ -47,7 +47,7 @@ def check_round_trip(rng, rank, lengths):
         assert_allclose(probs.grad.numpy(), gains * xs[rank].sum(axis=1)[:, None], atol=1e-5)
 
 
-def test_one_rank(rng):
+def test_one_rank(device, rng):
     check_round_trip(rng, 0, [9])
 
 
@@ -59,10 +59,10 @@ def scenario_an_idle_rank(world):
     check_round_trip(world.rng, world.rank, [0, 20])
 
 
-test_on_ranks = on_ranks(__name__, [("gloo", 2)])
+test_on_ranks = on_ranks(__name__, TWO)
 
 
-def test_mistakes_are_named():
+def test_mistakes_are_named(device):
     with pytest.raises(ValueError, match="num_local_experts is 2"):
         MoEFlexTokenDispatcher(2, K, E, None)
     dispatcher, x = MoEFlexTokenDispatcher(E, K, E, None), paddle.ones([3, H])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import paddle
 from support import reference as ref
-from support.arrays import array, assert_bits, backward, builtins_work, tensor
+from support.arrays import array, assert_bits, backward, tensor
 from support.ranks import on_one_rank, on_ranks
 
 import paddle_moe_dispatch as pmd
@@ -36,8 +36,6 @@ def scenario_global_scatter_and_gather(world):
 def scenario_recompute_with_a_rank_that_receives_nothing(world):
     from paddle.distributed.fleet.utils import recompute
 
-    if not builtins_work():
-        pytest.skip("this Paddle has no kernels for this GPU")
     is_last = world.rank == world.size - 1
     local = tensor(np.array([0] * (world.size - 1) + [3]))
     received = tensor(np.full(world.size, 3 * is_last))
@@ -52,7 +50,7 @@ def scenario_recompute_with_a_rank_that_receives_nothing(world):
     assert_bits(x.grad, np.full((3, 2), 8, np.float32))
 
 
-def test_global_scatter_traces_on_one_rank():
+def test_global_scatter_traces_on_one_rank(device):
     def there_and_back(x, counts):
         return pmd.compat.global_gather(
             pmd.compat.global_scatter(x, counts, counts), counts, counts

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import paddle
 from support import reference as ref
-from support.arrays import assert_bits, backward, builtins_work, tensor
+from support.arrays import assert_bits, backward, tensor
 from support.dispatch_case import ids_by_rank
 from support.internals import counting_collectives
 from support.ranks import on_ranks, subgroups
@@ -108,8 +108,6 @@ def scenario_sparse_random_traffic(world):
 
 
 def scenario_strided_input(world):
-    if not builtins_work():
-        pytest.skip("this Paddle has no kernels for this GPU")
     ids, owners = ids_by_rank(world), np.arange(3 * world.size) // 3
     xs = [ref.random_values(world.rng, (len(one), 6), "float32") for one in ids]
     base = tensor(xs[world.rank].T)

@@ -5,7 +5,7 @@ import gc
 import numpy as np
 import pytest
 from support import paddle
-from support.arrays import array, assert_bits, builtins_work, tensor
+from support.arrays import array, assert_bits, tensor
 from support.dispatch_case import Case
 from support.internals import counting_collectives
 from support.memory import memory_in_use
@@ -44,8 +44,8 @@ def scenario_weights_first_read_under_no_grad(world):
 
 
 def scenario_the_bytecode_tracer(world):
-    if paddle.__version__ < "3" or not builtins_work():
-        return
+    if paddle.__version__ < "3":
+        pytest.skip("this Paddle has no bytecode tracer for this Python")
     case = Case(world)
 
     def block(x, ids, weights):
@@ -136,8 +136,6 @@ def scenario_a_thousand_steps_hold_their_memory(world):
 def scenario_recompute(world):
     from paddle.distributed.fleet.utils import recompute
 
-    if not builtins_work():
-        pytest.skip("this Paddle has no kernels for this GPU")
     check_recompute(world, recompute, Case(world))
     check_recompute(world, recompute, Case(world, routing="one_expert"))
 

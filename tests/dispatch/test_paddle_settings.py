@@ -3,13 +3,13 @@
 import itertools
 
 import numpy as np
-import pytest
 from support import paddle
 from support import reference as ref
-from support.arrays import assert_bits, builtins_work, tensor
+from support.arrays import assert_bits, tensor
+from support.capabilities import require_gpu_kernel
 from support.dispatch_case import Case
 from support.internals import forced_amp
-from support.ranks import GLOO, NCCL, on_one_rank, on_ranks
+from support.ranks import TWO, on_one_rank, on_ranks
 
 import paddle_moe_dispatch as pmd
 
@@ -39,8 +39,8 @@ def scenario_amp_casts_no_row_with_leading_axes(world):
 
 
 def scenario_stride_kernels_off(world):
-    if not builtins_work():
-        pytest.skip("slices are then kernels, and this Paddle has none for this GPU")
+    if world.size > 1:  # an empty slice that the CPU computes stays there, where NCCL refuses it
+        require_gpu_kernel("slice")
     paddle.set_flags({"FLAGS_use_stride_kernel": False})
     try:
         for dtype in ref.FLOATS:
@@ -50,4 +50,4 @@ def scenario_stride_kernels_off(world):
 
 
 test_one_rank = on_one_rank(__name__)
-test_scenario = on_ranks(__name__, GLOO[:1] + NCCL[:1])
+test_scenario = on_ranks(__name__, TWO)

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from support import paddle
 from support import reference as ref
-from support.arrays import array, assert_bits, backward, builtins_work, tensor
+from support.arrays import array, assert_bits, backward, tensor
 from support.dispatch_case import PEER, Case
 from support.internals import counting_collectives, peer_channel
 from support.ranks import NCCL, on_one_rank, on_ranks
-from support.streams import capture
+from support.streams import GPU_QUEUE, capture
 
 import paddle_moe_dispatch as pmd
 
@@ -190,7 +190,7 @@ def scenario_streams_may_change_between_calls(world):
 
 def scenario_a_rank_that_never_calls(world):
     if world.size == 1:
-        return
+        pytest.skip("needs two ranks")
     case, missing = Case(peer(world, max_tokens=25, timeout=2)), world.size - 1
     case.round_trip()
     if world.rank != missing:
@@ -208,7 +208,7 @@ def scenario_a_rank_that_never_calls(world):
 
 def scenario_ranks_out_of_step(world):
     if world.size == 1:
-        return
+        pytest.skip("needs two ranks")
     case = Case(peer(world, max_tokens=26), weights=False)
     sent, _ = case.dispatch()
     rows = np.ones((sent.tokens.shape[0], 8 if world.rank == 0 else 16), np.float32)
@@ -281,8 +281,8 @@ def scenario_construction_fails_on_every_rank(world):
     Case(peer(world)).round_trip()
 
 
-test_one_rank = on_one_rank(__name__, gpu_only=True)
-test_scenario = on_ranks(__name__, NCCL)
+test_one_rank = pytest.mark.xdist_group(GPU_QUEUE)(on_one_rank(__name__, gpu_only=True))
+test_scenario = on_ranks(__name__, NCCL, queue=GPU_QUEUE)
 
 
 def test_a_layer_hands_its_options_to_the_transport():
@@ -293,8 +293,6 @@ def test_a_layer_hands_its_options_to_the_transport():
 
 
 def test_a_layer_gives_the_same_result_with_either_transport(gpu, rng):
-    if not builtins_work():
-        pytest.skip("this Paddle has no kernels for this GPU")
     x, outs = tensor(rng.random((12, 8), np.float32)), []
     for options in ({}, PEER):
         paddle.seed(0)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from support.internals import run_local_ranks
 from support.ranks import NCCL
+from support.streams import GPU_QUEUE
 
 PROGRAMS = Path(__file__).with_name("peer_programs.py")
 
@@ -16,11 +17,13 @@ def test_cpu_ranks_all_raise_at_once():
     run_local_ranks([str(PROGRAMS), "on_cpu"], 2, on_gpu=False, timeout=120)
 
 
+@pytest.mark.xdist_group(GPU_QUEUE)
 @pytest.mark.skipif(not NCCL, reason="no GPU")
-def test_a_gpu_rank_killed_between_calls():
+def test_a_gpu_nccl_rank_killed_between_calls():
     run_local_ranks([str(PROGRAMS), "killed"], 3, on_gpu=True, timeout=120)
 
 
+@pytest.mark.xdist_group(GPU_QUEUE)
 @pytest.mark.skipif(not NCCL, reason="no GPU")
 def test_eight_gpu_ranks_in_one_process_run_ten_thousand_rounds():
     # Streams that shared a hardware queue would wait for each other.

@@ -14,6 +14,8 @@ from support.memory import memory_in_use
 
 import paddle_moe_dispatch as pmd
 
+pytestmark = pytest.mark.usefixtures("device")
+
 H, INNER, E = 12, 10, 16
 GROUPS = {"num_groups": 4, "top_groups": 2}
 ROUTERS = {

@@ -1,16 +1,18 @@
 """`Dispatcher` and `MoELayer` on one rank, traced, saved, and run in a fresh process."""
 
-import subprocess
-import sys
-from pathlib import Path
+import functools
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from support import paddle
+from support.capabilities import require_gpu_kernel
 from support.internals import dtype_name
+from support.saved_models import assert_in_a_fresh_process
 
 import paddle_moe_dispatch as pmd
+
+pytestmark = pytest.mark.usefixtures("device")
 
 H, E = 8, 4
 LAYERS = {
@@ -42,6 +44,7 @@ def spec(leading):
 
 
 def test_saved_layers_run_in_a_fresh_process(rng, tmp_path):
+    require_gpu_kernel("top_k_v2")
     models = {name: (pmd.MoELayer(H, 6, E, 2, **one), at) for name, (one, at) in LAYERS.items()}
     models |= {"flat": (RoundTrip(), [None]), "nested": (RoundTrip(), [None, None])}
     expected = {}
@@ -50,15 +53,9 @@ def test_saved_layers_run_in_a_fresh_process(rng, tmp_path):
         for length in (1, 7, 30):  # one token leaves two experts empty
             x = rng.normal(size=(*[min(length, 2)] * (len(leading) - 1), length, H))
             expected[f"{name}-{length}"] = model(paddle.to_tensor(x, "float32")).numpy()
-            np.save(tmp_path / f"{name}-{length}.npy", x.astype(np.float32))
+            np.savez(tmp_path / f"{name}-{length}.npz", x.astype(np.float32))
         paddle.jit.save(model, str(tmp_path / name), spec(leading))
-    done = subprocess.run(
-        [sys.executable, __file__, tmp_path], capture_output=True, text=True, timeout=120
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    for case, values in expected.items():
-        for runner, found in np.load(tmp_path / f"{case}.npz").items():
-            assert_allclose(found, values, atol=1e-5, err_msg=f"{case}, {runner}")
+    assert_in_a_fresh_process(tmp_path, expected, functools.partial(assert_allclose, atol=1e-5))
 
 
 def test_a_router_gets_its_gradient_through_ids_from_topk(rng):
@@ -71,6 +68,7 @@ def test_a_router_gets_its_gradient_through_ids_from_topk(rng):
 def test_to_static_trains(rng, full_graph):
     if not full_graph and paddle.__version__.startswith("2."):
         pytest.skip("the bytecode tracer of Paddle 2.6 does not run on every Python")
+    require_gpu_kernel("top_k_v2")
     for model in (RoundTrip(), paddle.nn.Sequential(pmd.MoELayer(H, 6, E, 2))):
         x, runs = paddle.to_tensor(rng.normal(size=(2, 5, H)), "float32"), []
         for _ in range(2):
@@ -91,16 +89,6 @@ def test_what_cannot_be_traced_is_named(tmp_path, options, message):
     layer = pmd.MoELayer(H, 6, E, 2, **options)
     with pytest.raises((RuntimeError, ValueError), match=message):
         paddle.jit.to_static(layer, spec([None, None]), full_graph=True)(paddle.ones([1, 3, H]))
-
-
-if __name__ == "__main__":
-    from support.saved_models import by_inference, by_jit
-
-    paddle.set_device("cpu")
-    for case in Path(sys.argv[1]).glob("*.npy"):
-        prefix, inputs = str(case).rpartition("-")[0], [np.load(case)]
-        results = {one.__name__: one(prefix, inputs) for one in (by_jit, by_inference)}
-        np.savez(case.with_suffix(".npz"), **results)
 
 
 @pytest.mark.skipif(paddle.__version__ < "3", reason="this Paddle applies AMP after tracing")

@@ -8,9 +8,18 @@ from support.arrays import array, assert_bits, assert_rounded, backward, tensor
 from support.internals import empty, num_gpus, read
 from support.memory import available_memory
 from support.op_checks import assert_route
-from support.streams import capture, slow_work
+from support.streams import GPU_QUEUE, capture, slow_work
 
 import paddle_moe_dispatch as pmd
+
+pytestmark = pytest.mark.xdist_group(GPU_QUEUE)
+
+
+@pytest.fixture(autouse=True)
+def return_memory_to_the_gpu():
+    yield
+    if num_gpus():
+        paddle.device.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("num_tokens", [64, 3000])
@@ -165,7 +174,7 @@ def test_more_than_two_billion_elements(place, rng):
     y = pmd.permute(leaf, route)
     assert y.shape[0] * hidden > 2**31
     last_tokens = np.argsort(ids.ravel(), kind="stable")[-9:] // top_k
-    assert_bits(y.detach()[-9:], x[last_tokens])
+    assert_bits(y.detach()[-9:].clone(), x[last_tokens])  # reading a view copies its base
     out = pmd.unpermute(y, route, weights)
     assert_bits(out, x)
     backward(out, x)

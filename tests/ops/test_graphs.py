@@ -1,14 +1,12 @@
 """Gradients by finite differences, under `to_static` and `recompute`, and static programs."""
 
-import json
-import subprocess
-import sys
-
 import numpy as np
 import pytest
+from numpy.testing import assert_array_equal
 from support import paddle
 from support import reference as ref
 from support.arrays import array, assert_bits, backward, tensor
+from support.saved_models import assert_in_a_fresh_process
 
 import paddle_moe_dispatch as pmd
 from paddle_moe_dispatch.compat import moe_permute, moe_unpermute
@@ -124,7 +122,7 @@ class BetweenBuiltins(paddle.nn.Layer):
 
 @each_model
 @pytest.mark.parametrize("full_graph", [True, False])
-def test_to_static_trains(full_place, rng, model, full_graph):
+def test_to_static_trains(place, rng, model, full_graph):
     if not full_graph and paddle.__version__ < "3":
         pytest.skip("this Paddle has no bytecode tracer for this Python")
 
@@ -153,7 +151,7 @@ def test_to_static_trains(full_place, rng, model, full_graph):
 
 @each_model
 @pytest.mark.parametrize("use_reentrant", [True, False])
-def test_recompute(full_place, rng, model, use_reentrant):
+def test_recompute(place, rng, model, use_reentrant):
     from paddle.distributed.fleet.utils import recompute
 
     class Wrapped(paddle.nn.Layer):
@@ -171,7 +169,7 @@ def test_recompute(full_place, rng, model, use_reentrant):
     "model", [dispatcher, main_job, weighted], ids=lambda model: model.__name__
 )
 @pytest.mark.parametrize("traced", [False, True])
-def test_ids_from_topk_leave_the_router_its_gradient(rng, model, traced):
+def test_ids_from_topk_leave_the_router_its_gradient(device, rng, model, traced):
     class Routed(paddle.nn.Layer):
         def forward(self, scores, x):
             weights, ids = paddle.topk(scores * 2, 3)
@@ -222,7 +220,8 @@ def layout(ids):
     return pmd.dispatch_layout(ids, NUM_EXPERTS, 2)[2]
 
 
-def test_saved_models_run_in_a_fresh_process(rng, tmp_path):
+def test_saved_models_run_in_a_fresh_process(device, rng, tmp_path):
+    expected = {}
     for model in [*MODELS, layout]:
         specs = specs_for(*inputs_for(model, rng, dtype="float32"))
         traced = paddle.jit.to_static(model, specs, full_graph=True)
@@ -231,13 +230,8 @@ def test_saved_models_run_in_a_fresh_process(rng, tmp_path):
             ids, values = inputs_for(model, rng, num_tokens, "float32")
             ids[ids == 2] = 0  # an empty expert
             ids[0, 0] = 1
-            expected = array(model(tensor(ids), *map(tensor, values)))
-            np.savez(tmp_path / f"{model.__name__}-{num_tokens}.npz", ids, *values, expected)
-    done = subprocess.run(
-        [sys.executable, "-m", "support.saved_models", tmp_path],
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert json.loads((tmp_path / "checked.json").read_text()) == 2 * 3 * (len(MODELS) + 1)
+            case = f"{model.__name__}-{num_tokens}"
+            expected[case] = array(model(tensor(ids), *map(tensor, values)))
+            np.savez(tmp_path / f"{case}.npz", ids, *values)
+    assert len(expected) == 3 * (len(MODELS) + 1)
+    assert_in_a_fresh_process(tmp_path, expected, assert_array_equal)

@@ -43,7 +43,7 @@ def test_any_alignment(place, rng, offset, row_bytes):
     assert_bits(pmd.permute(view, route), ref.permute(x, expected))
 
 
-def test_strided_inputs_and_gradients(full_place, rng):
+def test_strided_inputs_and_gradients(place, rng):
     ids = ref.random_ids(rng, 20, 3, 4)
     route, expected = pmd.routemap_digest(tensor(ids.T).T, 4), ref.digest(ids, 4)
     x = ref.random_values(rng, (20, 16), "float32")

@@ -1,10 +1,4 @@
-"""Moves arrays in and out of Paddle by copies and views alone, and compares them.
-
-A GPU build of Paddle that has no code for the GPU at hand still runs this package's kernels, so
-the tests use none of Paddle's unless they ask `builtins_work`.
-"""
-
-import functools
+"""Moves arrays in and out of Paddle, and compares them."""
 
 import numpy as np
 
@@ -44,16 +38,6 @@ def poison(*sizes):
     """Leave NaN bits in freed blocks of these many bytes, for the next results to land on."""
     blocks = [tensor(np.full(max(size, 1), 255, np.uint8)) for size in sizes]
     del blocks
-
-
-@functools.cache
-def _adds(device):
-    ones = paddle.to_tensor(np.full(1000, 1.25, np.float32), place=device)
-    return bool((ones.add_(ones).numpy() == 2.5).all())
-
-
-def builtins_work():
-    return _adds(paddle.get_device())
 
 
 def assert_bits(actual, expected):

@@ -5,8 +5,24 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from support.internals import num_gpus
+
 ROOT = Path(__file__).parents[2]
 CPU_ONLY = {"CUDA_VISIBLE_DEVICES": ""}
+DEVICES = ["cpu", "gpu"] if num_gpus() else ["cpu"]
+BACKENDS = ["gloo", "gpu_nccl"] if num_gpus() else ["gloo"]
+
+
+def variables_for(where):
+    """What makes a new process use one of `DEVICES` or `BACKENDS`."""
+    return {} if "gpu" in where else CPU_ONLY
+
+
+def in_one_worker(name, values):
+    """Parameters for a costly fixture. Under `pytest -n`, one worker runs all tests of each."""
+    return [pytest.param(one, marks=pytest.mark.xdist_group(f"{name}-{one}")) for one in values]
 
 
 def output_of(*arguments, cwd=ROOT, **variables):
@@ -15,7 +31,7 @@ def output_of(*arguments, cwd=ROOT, **variables):
         cwd=cwd,
         env=os.environ | variables,
         capture_output=True,
-        text=True,
+        encoding="utf-8",
         timeout=300,
     )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-3000:]

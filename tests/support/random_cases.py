@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from support.arrays import builtins_work, offset_tensor, tensor
+from support.arrays import offset_tensor, tensor
 
 
 def draws(count):
@@ -33,7 +33,7 @@ def in_any_layout(rng):
     def place(values, dtype=None, grad=False):
         if values is None or values.size == 0:
             return tensor(values, dtype, grad)
-        layout = rng.integers(4 if builtins_work() else 2)
+        layout = rng.integers(4)
         if layout == 0:
             result = tensor(values, dtype)
         elif layout == 1:

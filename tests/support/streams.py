@@ -6,6 +6,9 @@ import paddle_moe_dispatch as pmd
 from support import paddle
 from support.arrays import tensor
 
+# The `xdist_group` of tests that fill much of a GPU's memory or time it. They run one at a time.
+GPU_QUEUE = "one_at_a_time"
+
 
 def capture(body):
     from paddle.device.cuda.graphs import CUDAGraph

@@ -146,6 +146,7 @@ def _run_scenario(path, name, time_limit, attributes):
 
 
 def _serve(address):
+    faulthandler.enable()  # a crash then names its line
     with _within(TIME_LIMIT):
         paddle.distributed.init_parallel_env()
         gc.freeze()  # as in conftest.py

@@ -7,7 +7,7 @@ from support import layer_reference as ref
 from support import paddle
 from support import training_case as case
 from support.internals import counting_collectives
-from support.ranks import on_ranks
+from support.ranks import TWO_AND_FOUR, on_ranks
 from support.training_case import assert_same_model
 
 import paddle_moe_dispatch as pmd
@@ -176,4 +176,4 @@ def scenario_mistakes_are_named_and_stall_nobody(world):
             pmd.distributed_optimizer(sgd(model), model)
 
 
-test_on_ranks = on_ranks(__name__, [("gloo", 2), ("gloo", 4)])
+test_on_ranks = on_ranks(__name__, TWO_AND_FOUR)

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 from support import paddle
 from support import training_case as case
 from support.internals import leave_in_order, run_local_ranks
+from support.processes import BACKENDS, in_one_worker
 
 import paddle_moe_dispatch as pmd
 
@@ -25,17 +26,23 @@ RUNS = [
 ]
 
 
+@pytest.fixture(scope="module", params=in_one_worker("fleet", BACKENDS))
+def on_gpu(request):
+    return request.param != "gloo"
+
+
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(on_gpu, tmp_path_factory):
     folder = tmp_path_factory.mktemp("fleet")
     for size in (2, 4):
-        run_local_ranks([__file__, "train", str(folder)], size, on_gpu=False, timeout=120)
+        run_local_ranks([__file__, "train", str(folder)], size, on_gpu=on_gpu, timeout=240)
     return folder
 
 
 @pytest.fixture(scope="module")
-def on_one_rank():
-    paddle.set_device("cpu")
+def on_one_rank(on_gpu):
+    """On the ranks' kind of device, since a seed draws other weights on another."""
+    paddle.set_device("gpu" if on_gpu else "cpu")
     model = case.make_model()
     return case.train(model, pmd.distributed_optimizer(case.adamw(model), model))
 
@@ -48,14 +55,16 @@ def test_losses_equal_those_of_one_rank(folder, on_one_rank, run):
     assert_allclose(losses, expected, rtol=0, atol=1e-4)
 
 
-def test_two_ranks_resume_on_one(folder, on_one_rank):
+def test_two_ranks_resume_on_one(on_gpu, folder, on_one_rank):
+    paddle.set_device("gpu" if on_gpu else "cpu")
     model = case.make_model(seed=1)
     optimizer = case.adamw(model)
     steps = range(pmd.load_checkpoint(folder / "fleet", model, optimizer), case.STEPS)
     assert_allclose(case.train(model, optimizer, steps), on_one_rank[HALF:], rtol=0, atol=1e-4)
 
 
-def test_the_run_learns_and_clips(on_one_rank):
+def test_the_run_learns_and_clips(on_gpu, on_one_rank):
+    paddle.set_device("gpu" if on_gpu else "cpu")
     model = case.make_model()
     case.loss_of(model, 0).backward()
     norm = np.sqrt(sum(np.square(one.grad.numpy()).sum() for one in model.parameters()))
@@ -63,8 +72,9 @@ def test_the_run_learns_and_clips(on_one_rank):
 
 
 @pytest.mark.parametrize("job", ["sharding_v1", "tensor_parallelism"])
-def test_other_layouts_are_refused_by_name(tmp_path, job):
-    run_local_ranks([__file__, job, str(tmp_path)], 2, on_gpu=False, timeout=60)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_other_layouts_are_refused_by_name(tmp_path, backend, job):
+    run_local_ranks([__file__, job, str(tmp_path)], 2, on_gpu=backend != "gloo", timeout=120)
     assert (tmp_path / "refused").exists()
 
 
@@ -154,6 +164,5 @@ def train(folder, rank, size):
 
 if __name__ == "__main__":
     dist = paddle.distributed
-    paddle.set_device("cpu")
     globals()[sys.argv[1]](Path(sys.argv[2]), dist.get_rank(), dist.get_world_size())
     leave_in_order()
