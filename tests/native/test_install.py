@@ -96,8 +96,8 @@ def test_a_git_url(project, python):
 
 def test_setup_ops_installs_a_package_that_needs_no_compiler(project, python, tmp_path):
     cache = cache_with_objects_only(tmp_path / "cache")
-    # This environment has no ninja of its own.
-    cache["PATH"] = os.pathsep.join([os.environ["PATH"], os.path.dirname(find_ninja()[0])])
+    # This environment has no ninja of its own, and another version would compile everything again.
+    cache["PATH"] = os.pathsep.join([os.path.dirname(find_ninja()[0]), os.environ["PATH"]])
     assert run(python, "setup_ops.py", "build", cwd=project, **cache).stdout.strip().endswith(".so")
     every = sorted(module.name for module in available_modules(paddle.is_compiled_with_cuda()))
     assert modules_in(tmp_path / "cache") == every

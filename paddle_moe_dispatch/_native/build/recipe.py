@@ -48,7 +48,7 @@ class Settings:
             (paddle.__version__, paddle.version.commit, paddle.version.cuda()),
             sysconfig.get_config_var("SOABI"),
             shlex.split(os.environ.get("PADDLE_MOE_DISPATCH_CXXFLAGS", "")),
-            shlex.split(os.environ.get("PADDLE_MOE_DISPATCH_NVCCFLAGS", "")),
+            shlex.split(os.environ.get("PADDLE_MOE_DISPATCH_NVCCFLAGS", "")) if with_cuda else [],
         )
 
     def workspace_name(self) -> str:
