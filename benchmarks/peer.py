@@ -21,14 +21,14 @@ import timing
 from shapes import TRAINING, Shape, draw_bfloat16, draw_ids
 
 import paddle_moe_dispatch as pmd
-from paddle_moe_dispatch._native.ops import call
+from paddle_moe_dispatch._native import exchange, ops
+from paddle_moe_dispatch._native.tensors import empty
 from paddle_moe_dispatch._paddle import paddle
-from paddle_moe_dispatch._paddle.tensors import empty
-from paddle_moe_dispatch.dispatch.exchange import Plan, Request, Unpacked, plan
 from paddle_moe_dispatch.dispatch.header import Headers
 from paddle_moe_dispatch.dispatch.placement import even_placement
+from paddle_moe_dispatch.dispatch.request import Request
 from paddle_moe_dispatch.dispatch.transports.peer_channel import InProcessGroup
-from paddle_moe_dispatch.ops.permutation import gather
+from paddle_moe_dispatch.ops.permutation import sum_rows
 
 RANKS = 8
 Inputs = tuple[paddle.Tensor, paddle.Tensor, paddle.Tensor]
@@ -97,37 +97,40 @@ def time_collective(
     """Its kernels on one stream, without the all-gather and the host's read."""
     placement = even_placement(shape.experts, RANKS)
 
-    def plans() -> list[Plan]:
-        return [
-            plan(Request(x, None, ids, placement, w), x, host_reads=False) for x, ids, w in inputs
-        ]
+    def plans() -> list[tuple[exchange.Plan, exchange.Payload]]:
+        requests = (Request(x, None, ids, placement, weights) for x, ids, weights in inputs)
+        return [one.plan(one.x.place, host_reads=False) for one in requests]
 
-    words = np.concatenate([one.header.numpy() for one in plans()])
-    headers, gathered = Headers(words, RANKS), paddle.to_tensor(words)
-    rows = headers.slots.sum(axis=0).reshape(RANKS, -1).sum(axis=1).tolist()
+    words = np.concatenate([plan.header.numpy() for plan, _ in plans()])
+    headers, gathered = Headers(words, placement), paddle.to_tensor(words)
 
     def dispatch() -> Any:
-        planned = plans()
-        planes = [(x, None, one.slot_homes, w) for (x, _, w), one in zip(inputs, planned)]
+        planned, payloads = zip(*plans())
         sent = headers.tokens.sum(axis=1).tolist()
-        wires = [
-            call("pmd_exchange_pack", *planes[r], planned[r].send_map, sent[r])[0]
-            for r in range(RANKS)
+        buffers = [exchange.pack(payloads[r], planned[r].send_map, sent[r]) for r in range(RANKS)]
+        return planned, [
+            exchange.unpack(
+                *(received, payloads[rank], gathered, None),
+                num_experts=shape.experts,
+                num_ranks=RANKS,
+                rank=rank,
+                num_local_experts=shape.experts // RANKS,
+                padding_alignment=1,
+                num_rows=int(headers.rows[rank]),
+            )
+            for rank, received in enumerate(copy_across(buffers, headers.tokens))
         ]
-        unpacked = []
-        for r, wire in enumerate(copy_across(wires, headers.tokens)):
-            inputs_there = (wire, *planes[r], gathered, None)
-            sizes = (shape.experts, RANKS, r, shape.experts // RANKS, 1, rows[r])
-            unpacked.append(Unpacked(*call("pmd_exchange_unpack", *inputs_there, *sizes)))
-        return planned, unpacked
 
     streams = [paddle.device.Stream()]
     out_us, [(planned, arrived)] = time_graphs([dispatch], streams)
 
     def combine() -> Any:
-        sums = [gather(one.rows, one.row_map, one.expert_indices, one.weights) for one in arrived]
+        sums = [
+            sum_rows(one.rows, None, one.weights, "", one.row_map, one.expert_indices)
+            for one in arrived
+        ]
         return [
-            gather(part, one.send_map, one.send_ranks[: part.shape[0]], None)
+            ops.sum_rows(part, one.send_map, one.send_ranks[: part.shape[0]])
             for part, one in zip(copy_across(sums, headers.tokens.T), planned)
         ]
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import paddle_moe_dispatch as pmd
-from paddle_moe_dispatch.testing.local_ranks import leave_in_order, num_gpus, run_local_ranks
+from paddle_moe_dispatch.testing.local_ranks import num_gpus, run_local_ranks
 
 import paddle  # isort: skip
 
@@ -57,7 +57,6 @@ def run_rank() -> None:
 if __name__ == "__main__":
     if "PADDLE_TRAINER_ID" in os.environ:
         run_rank()
-        leave_in_order()
     else:
         if num_gpus() == 1:
             print("The two ranks share one GPU, so their rows cross a loopback socket.", flush=True)

@@ -18,9 +18,9 @@ from .nn.router import ExpertChoiceRouter, TopKRouter
 from .ops.expert_choice import expert_choice_route
 from .ops.permutation import permute, permute_weights, unpermute
 from .ops.route import Route, dispatch_layout, routemap_digest
+from .training.groups import expert_groups
 from .training.load import ExpertLoad, balanced_placement
 from .training.optimizer import distributed_optimizer
-from .training.parallel import expert_groups
 
 __version__ = "0.1.0"
 

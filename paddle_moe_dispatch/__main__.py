@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from . import Dispatcher, __version__, library_path, moe_a2a_dispatch
 from ._paddle import paddle
-from .testing.local_ranks import leave_in_order, num_gpus, run_local_ranks
+from .testing.local_ranks import num_gpus, run_local_ranks
 
 dist = paddle.distributed
 
@@ -78,7 +78,11 @@ def check_as_rank() -> None:
     if dist.get_backend() != "NCCL":
         return
     try:
-        options = {"max_tokens": TOKENS, "max_token_bytes": 8 * HIDDEN, "timeout": 60}
+        options: dict[str, Any] = {
+            "max_tokens": TOKENS,
+            "max_token_bytes": 8 * HIDDEN,
+            "timeout": 60,
+        }
         dispatcher = Dispatcher(num_experts, None, 1, None, "peer", **options)
     except RuntimeError as error:
         say(f"{label}, peer: not available. {error}")
@@ -97,8 +101,7 @@ def main() -> None:
     if options.ranks < 1:
         parser.error("--ranks must be at least 1")
     if dist.get_world_size() > 1:  # one of the ranks that are started below
-        check_as_rank()
-        return leave_in_order()
+        return check_as_rank()
 
     say(f"paddle_moe_dispatch {__version__}, Paddle {paddle.__version__}, {library_path()}")
     names = [paddle.device.cuda.get_device_name(i) for i in range(num_gpus())]

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import difflib
+import math
+import numbers
 import operator
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar, Union
 
-from ._native.ops import UNSET
+from ._native.functions import UNSET
 from ._paddle import TENSOR_TYPES, dtype_name, paddle
 
 MAX_EXPERTS = 4096
 MAX_ROWS = 2**31 - 1
 _MAX_ATTRIBUTE = 2**63 - 1
+_DIFFERENTIABLE_NAMES = {"float16", "bfloat16", "float32", "float64", "complex64", "complex128"}
 
 Rows = Union[paddle.Tensor, "tuple[paddle.Tensor, paddle.Tensor]"]
 """Rows, or float8 rows and their scales."""
@@ -56,6 +61,33 @@ def one_of(value: Any, name: str, *choices: str) -> str:
     return str(value)
 
 
+def flag(value: Any, name: str) -> bool:
+    """A text such as "False" would count as true."""
+    if isinstance(value, (str, bytes, list, tuple, dict, set)):
+        raise TypeError(f"{name} is {value!r}; expected True or False")
+    return bool(value)
+
+
+def number(value: Any, name: str, *, allow_zero: bool = False) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} is of type {type(value).__name__}; expected a number")
+    if not math.isfinite(value) or value < 0 or (value == 0 and not allow_zero):
+        bound = "at least 0" if allow_zero else "above 0"
+        raise ValueError(f"{name} is {value}; expected a finite number {bound}")
+    return float(value)
+
+
+def known_options(
+    given: Iterable[str], known: Sequence[str], owner: str, aliases: dict[str, str] | None = None
+) -> None:
+    """`aliases` maps other libraries' names for an option to ours."""
+    for name in given:
+        if name not in known:
+            near = difflib.get_close_matches((aliases or {}).get(name, name), known, 1)
+            hint = f"; did you mean {near[0]}?" if near else ""
+            raise TypeError(f"{owner} has no option {name}{hint}")
+
+
 def expert_count(value: Any) -> int:
     return integer(value, "num_experts", 1, MAX_EXPERTS)
 
@@ -83,7 +115,4 @@ def paired(rows: paddle.Tensor, scales: paddle.Tensor, given: paddle.Tensor | No
 
 
 def can_have_gradient(rows: paddle.Tensor) -> bool:
-    return dtype_name(rows.dtype) in {
-        *("float16", "bfloat16", "float32", "float64"),
-        *("complex64", "complex128"),
-    }
+    return dtype_name(rows.dtype) in _DIFFERENTIABLE_NAMES

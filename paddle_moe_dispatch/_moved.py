@@ -24,7 +24,7 @@ MOVED: dict[str, list[str]] = {
     "nn.checkpoint": ["checkpoint.state"],
     "nn.load": ["training.load"],
     "nn.optimizer": ["training.optimizer"],
-    "nn.parallel": ["training.parallel"],
+    "nn.parallel": ["comm.groups", "training.groups"],
 }
 
 

@@ -1,120 +1,130 @@
-// Runs a registered operator from Python when autograd has nothing to record.
-//
-// Paddle's own entry copies the whole table of custom operators on every call, which costs more
-// than the rest of a small call. This one declines whatever is not plain, errors included, and the
-// caller then goes through Paddle's. It is also the entry to the procedures, which are no
-// operators.
-#include <Python.h>
-
-#include <cstring>
+// The Python module through which every eager call goes. Paddle's own entry to custom operators
+// copies the table of all of them on each call, which costs more than the rest of a small call.
+#include <deque>
 #include <optional>
 
-#include "ops/registration.h"
-#include "paddle/utils/pybind.h"
+#include "bindings/gradient.h"
+#include "paddle/eager_autograd.h"
 
 namespace pmd {
 namespace {
 
-bool NeedsGradient(PyObject* tensor) {
-  static PyObject* const name = PyUnicode_InternFromString("stop_gradient");
-  PyObject* stops = PyObject_GetAttr(tensor, name);
-  Py_XDECREF(stops);  // True and False outlive this
-  return stops != Py_True;
-}
-
-std::optional<Argument> ArgumentOf(PyObject* value, bool records) {
-  if (value == Py_None) return Tensor();
-  if (PyBool_Check(value)) return value == Py_True;
-  if (PyLong_Check(value)) return static_cast<int64_t>(PyLong_AsLongLong(value));
-  if (PyUnicode_Check(value) && PyUnicode_AsUTF8(value))
-    return std::string(PyUnicode_AsUTF8(value));
-  if (PyList_Check(value)) {
-    std::vector<int> items(PyList_GET_SIZE(value));
-    for (size_t i = 0; i < items.size(); ++i) {
-      if (!PyArg_Parse(PyList_GET_ITEM(value, i), "i", &items[i])) return {};
-    }
-    return items;
-  }
-  if (!paddle::pybind::PyCheckTensor(value) || (records && NeedsGradient(value))) return {};
-  const Tensor& tensor = paddle::pybind::CastPyArg2Tensor(value, 0);
-  if (!IsDenseAndContiguous(tensor)) return {};
-  return tensor;
-}
-
-struct WithoutGil {
-  PyThreadState* state = PyEval_SaveThread();
-  ~WithoutGil() { PyEval_RestoreThread(state); }
+// An operator or a procedure, as Python calls it.
+struct Function {
+  PyMethodDef definition;
+  const DirectKernel& kernel;
+  std::optional<Gradient> gradient;
 };
 
-// Returns null to decline.
-PyObject* Run(const DirectKernel& kernel, bool records, PyObject* values) {
-  std::vector<Argument> arguments;
-  arguments.reserve(PyTuple_GET_SIZE(values));
-  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(values); ++i) {
-    auto argument = ArgumentOf(PyTuple_GET_ITEM(values, i), records);
-    if (!argument || PyErr_Occurred()) return nullptr;
-    arguments.push_back(std::move(*argument));
-  }
-  Tensors tensors;
-  {
-    const WithoutGil unlocked;
-    tensors = kernel(arguments);
-  }
-  PyObject* results = PyList_New(tensors.size());
-  for (size_t i = 0; results && i < tensors.size(); ++i) {
-    PyList_SET_ITEM(results, i, paddle::pybind::ToPyObject(tensors[i]));
-  }
-  return results;
+PyObject* Call(PyObject* self, PyObject* const* given, Py_ssize_t count) {
+  return ForPython([&] {
+    const auto& function = *static_cast<const Function*>(PyCapsule_GetPointer(self, nullptr));
+    Arguments arguments;
+    arguments.reserve(count);
+    for (Py_ssize_t i = 0; i < count; ++i) arguments.push_back(ArgumentOf(given[i]));
+    MakeReadable(arguments);
+    Tensors tensors;
+    {
+      const WithoutGil unlocked;
+      tensors = function.kernel(arguments);
+    }
+    Object results = ToPython(tensors);
+    if (function.gradient) function.gradient->Record(given, results.get());
+    return results;
+  });
 }
 
-// try_run(name, grad_enabled, arguments) -> the results, or None
-PyObject* TryRun(PyObject*, PyObject* args) {
-  const char* name;
-  int grad_enabled;
-  PyObject* arguments;
-  if (!PyArg_ParseTuple(args, "spO!", &name, &grad_enabled, &PyTuple_Type, &arguments)) {
+// functions() -> {name: function}. Each takes its inputs, None for an absent one, and then its
+// attributes, and returns a list of tensors.
+PyObject* Functions(PyObject*, PyObject*) {
+  static auto& functions = *new std::deque<Function>;  // Python's objects point into this
+  return ForPython([] {
+    Object table = Own(PyDict_New());
+    const auto add = [&](const std::string& name, const DirectKernel& kernel) -> Function& {
+      const PyMethodDef definition{name.c_str(), reinterpret_cast<PyCFunction>(Call),
+                                   METH_FASTCALL};
+      Function& function = functions.emplace_back(Function{definition, kernel});
+      const Object self = Own(PyCapsule_New(&function, nullptr, nullptr));
+      const Object callable = Own(PyCFunction_New(&function.definition, self.get()));
+      if (PyDict_SetItemString(table.get(), name.c_str(), callable.get())) throw PythonError{};
+      return function;
+    };
+    for (const auto& [name, kernel] : Procedures()) add(name, kernel);
+    for (const auto& [name, forward] : Operators()) {
+      Function& function = add(name, forward.kernel);
+      const auto backward = Operators().find(name + "_grad");
+      if (backward != Operators().end()) function.gradient.emplace(forward, backward->second);
+    }
+    return table;
+  });
+}
+
+// configure(is_grad_enabled, readable) -> whether this Paddle's autograd is one that we know
+PyObject* Configure(PyObject*, PyObject* args) {
+  if (!PyArg_ParseTuple(args, "OO", &helpers.is_grad_enabled, &helpers.readable)) return nullptr;
+  Py_INCREF(args);  // for good
+  return PyBool_FromLong(CanRecord());
+}
+
+Object DetachedList(Tensors tensors) {
+  for (Tensor& tensor : tensors) tensor = Detached(tensor);
+  return ToPython(tensors);
+}
+
+// Paddle may free a node on any thread, with or without the GIL.
+std::shared_ptr<PyObject> HeldByNode(PyObject* object) {
+  Py_INCREF(object);
+  return {object, [](PyObject* held) {
+            if (!Py_IsInitialized()) return;
+            const WithGil locked;
+            Py_DECREF(held);
+          }};
+}
+
+// record(inputs, results, saved, backward, has_hidden_inputs) -> the results, with that history.
+// This is Record() for a backward pass that is written in Python.
+PyObject* RecordStep(PyObject*, PyObject* args) {
+  PyObject *inputs, *results, *saved, *backward;
+  int has_hidden_inputs;
+  if (!PyArg_ParseTuple(args, "OOOOp", &inputs, &results, &saved, &backward, &has_hidden_inputs)) {
     return nullptr;
   }
-  try {
-    const auto& infos = paddle::OpMetaInfoMap::Instance().GetMap().at(name);
-    const auto& kernel = DirectKernels().at(paddle::OpMetaInfoHelper::GetKernelFn(infos[0]));
-    if (PyObject* results = Run(kernel, grad_enabled && infos.size() > 1, arguments))
-      return results;
-  } catch (...) {
-    // Operators change no input, so Paddle's entry can run this one again and raise as it should.
-  }
-  PyErr_Clear();
-  Py_RETURN_NONE;
+  return ForPython([&] {
+    const auto run = [function = HeldByNode(backward)](const Tensors& gradients,
+                                                       const Tensors& kept) {
+      const WithGil locked;
+      return ForPaddle([&] {
+        const Object lists[] = {DetachedList(gradients), DetachedList(kept)};
+        const Object found = Own(
+            PyObject_CallFunctionObjArgs(function.get(), lists[0].get(), lists[1].get(), nullptr));
+        return TensorsOf(found.get());
+      });
+    };
+    Object recorded = DetachedList(TensorsOf(results));
+    PyObject** items = PySequence_Fast_ITEMS(recorded.get());
+    Record({TensorsOf(inputs), TensorsOf(saved), run, has_hidden_inputs != 0},
+           {items, items + PyList_GET_SIZE(recorded.get())});
+    return recorded;
+  });
 }
 
-// run_procedure(name, arguments) -> the results. Tensors must be contiguous.
-PyObject* RunProcedure(PyObject*, PyObject* args) {
-  const char* name;
-  PyObject* arguments;
-  if (!PyArg_ParseTuple(args, "sO!", &name, &PyTuple_Type, &arguments)) return nullptr;
-  try {
-    if (PyObject* results = Run(Procedures().at(name), false, arguments)) return results;
-    if (!PyErr_Occurred()) PyErr_SetString(PyExc_TypeError, "expected plain, contiguous tensors");
-  } catch (const std::exception& error) {
-    const auto says = [&](const char* kind) { return std::strstr(error.what(), kind); };
-    PyErr_SetString(says("InvalidArgument")     ? PyExc_ValueError
-                    : says("ResourceExhausted") ? PyExc_MemoryError
-                                                : PyExc_RuntimeError,
-                    error.what());
-  }
-  return nullptr;
+PyObject* IsStepFreed(PyObject*, PyObject* result) {
+  return ForPython([&] { return Own(PyBool_FromLong(IsFreed(TensorOf(result)))); });
 }
 
 // For the buffers that Python makes.
 Tensors MoveToPool(const Tensor& fresh) {
+  if (!fresh.is_gpu()) return {};
   const Device device(fresh, "the buffer");
   UseCurrentStreamsPool(fresh);
   return {};
 }
 const bool registered = Procedures().emplace("use_streams_pool", AsDirectKernel(MoveToPool)).second;
 
-PyMethodDef methods[] = {{"try_run", TryRun, METH_VARARGS, nullptr},
-                         {"run_procedure", RunProcedure, METH_VARARGS, nullptr},
+PyMethodDef methods[] = {{"configure", Configure, METH_VARARGS},
+                         {"functions", Functions, METH_NOARGS},
+                         {"record", RecordStep, METH_VARARGS},
+                         {"is_freed", IsStepFreed, METH_O},
                          {}};
 PyModuleDef module = {PyModuleDef_HEAD_INIT, "pmd_direct", nullptr, -1, methods};
 

@@ -1,9 +1,9 @@
 // The rounds of the peer transport. Each makes its checks and allocates its results before its
 // first barrier, so that a refusal never leaves a round half done.
 #include "bindings/peer_channels.h"
+#include "bindings/wire.h"
 #include "kernels/slots/slots.h"
 #include "ops/gather_inputs.h"
-#include "ops/wire.h"
 
 namespace pmd {
 namespace {

@@ -64,8 +64,7 @@ void RequirePerSlot(const Tensor& tensor, const char* name, int64_t num_tokens, 
 // In a gradient operator, for an int32 tensor that it saved. Once Paddle has freed those, it passes
 // the gradient in their place.
 inline void RequireRetained(const Tensor& saved) {
-  PMD_REQUIRE(saved.defined() && saved.dtype() == DataType::INT32,
-              "an earlier backward pass freed this graph; give that one retain_graph=True");
+  if (!saved.defined() || saved.dtype() != DataType::INT32) RaiseFreedGraph();
 }
 
 // A row map for `num_rows` rows, which kAny takes from `expert_indices`.

@@ -68,25 +68,25 @@ Dtypes SparsifyDtypes(DataType, DataType, DataType, DataType) { return Dtypes(3,
 }  // namespace
 }  // namespace pmd
 
-PD_BUILD_OP(pmd_first_slots)
+PMD_BUILD_OP(pmd_first_slots)
     .Inputs({"ExpertIdx"})
     .Outputs({"Out"})
-    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::FirstSlots))
+    .SetKernelFn(PMD_KERNEL(pmd::FirstSlots))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::FirstSlotsShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::FirstSlotsDtypes));
 
-PD_BUILD_OP(pmd_densify_row_map)
+PMD_BUILD_OP(pmd_densify_row_map)
     .Inputs({"RowMap", "ExpertIndices"})
     .Outputs({"Dense"})
     .Attrs({"num_experts: int64_t"})
-    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::Densify))
+    .SetKernelFn(PMD_KERNEL(pmd::Densify))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::DensifyShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::DensifyDtypes));
 
-PD_BUILD_OP(pmd_sparsify_row_map)
+PMD_BUILD_OP(pmd_sparsify_row_map)
     .Inputs({"Dense", "ExpertIdx", "Rows", "RowWeights"})
     .Outputs({"BySlot", "ByExpert", "ExpertIndices"})
     .Attrs({"num_experts: int64_t"})
-    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::Sparsify))
+    .SetKernelFn(PMD_KERNEL(pmd::Sparsify))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::SparsifyShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::SparsifyDtypes));

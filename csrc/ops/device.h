@@ -18,7 +18,9 @@ class Device {
     PMD_REQUIRE(lead.is_cpu() || lead.is_gpu(), name, " is on ", lead.place(),
                 "; expected the CPU or a GPU");
 #ifdef PMD_WITH_CUDA
-    if (lead.is_gpu()) RaisingAsPaddle([&] { guard_.emplace(lead.place().GetDeviceId()); });
+    if (!lead.is_gpu()) return;
+    RaisingAsPaddle([&] { guard_.emplace(lead.place().GetDeviceId()); });
+    stream_ = StreamOf(lead);
 #endif
   }
 
@@ -33,7 +35,7 @@ class Device {
 
   Tensor Empty(const Shape& shape, DataType dtype = DataType::INT32) const {
     RequireAddressable(shape, dtype);
-    return Allocate(shape, dtype, lead_.place());
+    return Allocate(shape, dtype, lead_.place(), stream_);
   }
 
   // Calls `body` with a CpuContext or a CudaContext.
@@ -47,7 +49,7 @@ class Device {
     RaisingAsPaddle([&] {
       if (lead_.is_cpu()) return body(CpuContext{base});
 #ifdef PMD_WITH_CUDA
-      body(CudaContext{base, lead_.place().GetDeviceId(), StreamOf(lead_)});
+      body(CudaContext{base, lead_.place().GetDeviceId(), stream_});
 #else
       throw std::runtime_error("these operators were built without CUDA");
 #endif
@@ -70,6 +72,7 @@ class Device {
 
   const Tensor& lead_;
   const char* name_;
+  void* stream_ = nullptr;
 #ifdef PMD_WITH_CUDA
   // Paddle allocates on the thread's current GPU, whichever one the place names.
   std::optional<CudaDeviceGuard> guard_;

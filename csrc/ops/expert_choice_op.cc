@@ -82,16 +82,16 @@ Shapes ChoiceGradShapes(const Shape& logits, const Shape&, const Shape&) { retur
 }  // namespace
 }  // namespace pmd
 
-PD_BUILD_OP(pmd_expert_choice)
+PMD_BUILD_OP(pmd_expert_choice)
     .Inputs({"Logits", paddle::Optional("SeqLens")})
     .Outputs({"ExpertIdx", "Weights"})
     .Attrs({"capacity: int64_t"})
-    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::ExpertChoiceOp))
+    .SetKernelFn(PMD_KERNEL(pmd::ExpertChoiceOp))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::ChoiceShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::ChoiceDtypes));
 
-PD_BUILD_GRAD_OP(pmd_expert_choice)
+PMD_BUILD_GRAD_OP(pmd_expert_choice)
     .Inputs({"Logits", "ExpertIdx", paddle::Grad("Weights")})
     .Outputs({paddle::Grad("Logits")})
-    .SetKernelFn(PD_KERNEL(pmd::ExpertChoiceGradOp))
+    .SetKernelFn(PMD_KERNEL(pmd::ExpertChoiceGradOp))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::ChoiceGradShapes));

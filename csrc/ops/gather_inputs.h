@@ -6,7 +6,7 @@
 
 namespace pmd {
 
-// A tensor of this shape stands for an absent one. See `inputs_for_backward` in _paddle.py.
+// A tensor of this shape stands for an absent one. See `inputs_for_backward` in _paddle/tracing.py.
 inline bool IsGiven(const Tensor& input) {
   return input.defined() && input.shape() != Shape{0, 0, 0};
 }

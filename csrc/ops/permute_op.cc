@@ -87,45 +87,45 @@ Dtypes DigestPermuteDtypes(DataType x, const MaybeDtype& scale, DataType) {
 }  // namespace
 }  // namespace pmd
 
-PD_BUILD_OP(pmd_permute)
+PMD_BUILD_OP(pmd_permute)
     .Inputs({"X", paddle::Optional("Scale"), "RowMap", "ExpertIndices"})
     .Outputs({"Y", "YScale"})
-    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::ScatterRows))
+    .SetKernelFn(PMD_KERNEL(pmd::ScatterRows))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::PermuteShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::PermuteDtypes));
 
-PD_BUILD_GRAD_OP(pmd_permute)
+PMD_BUILD_GRAD_OP(pmd_permute)
     .Inputs({"RowMap", paddle::Grad("Y")})
     .Outputs({paddle::Grad("X")})
-    .SetKernelFn(PD_KERNEL(pmd::ScatterRowsGrad))
+    .SetKernelFn(PMD_KERNEL(pmd::ScatterRowsGrad))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::PermuteGradShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::PermuteGradDtypes));
 
-PD_BUILD_OP(pmd_sum_rows)
+PMD_BUILD_OP(pmd_sum_rows)
     .Inputs({"Y", "RowMap", "ExpertIndices"})
     .Outputs({"Out"})
-    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::SumRowsOp))
+    .SetKernelFn(PMD_KERNEL(pmd::SumRowsOp))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::SumRowsShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::SumRowsDtypes));
 
-PD_BUILD_GRAD_OP(pmd_sum_rows)
+PMD_BUILD_GRAD_OP(pmd_sum_rows)
     .Inputs({"RowMap", "ExpertIndices", paddle::Grad("Out")})
     .Outputs({paddle::Grad("Y")})
-    .SetKernelFn(PD_KERNEL(pmd::SumRowsGrad))
+    .SetKernelFn(PMD_KERNEL(pmd::SumRowsGrad))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::SumRowsGradShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::SumRowsGradDtypes));
 
-PD_BUILD_OP(pmd_digest_permute)
+PMD_BUILD_OP(pmd_digest_permute)
     .Inputs({"X", paddle::Optional("Scale"), "ExpertIdx"})
     .Outputs({"Y", "YScale", "Counts", "RowMap"})
     .Attrs({"num_experts: int64_t"})
-    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::DigestPermute))
+    .SetKernelFn(PMD_KERNEL(pmd::DigestPermute))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::DigestPermuteShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::DigestPermuteDtypes));
 
-PD_BUILD_GRAD_OP(pmd_digest_permute)
+PMD_BUILD_GRAD_OP(pmd_digest_permute)
     .Inputs({"RowMap", paddle::Grad("Y")})
     .Outputs({paddle::Grad("X")})
-    .SetKernelFn(PD_KERNEL(pmd::ScatterRowsGrad))
+    .SetKernelFn(PMD_KERNEL(pmd::ScatterRowsGrad))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::PermuteGradShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::PermuteGradDtypes));

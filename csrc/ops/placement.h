@@ -1,4 +1,4 @@
-// What the operators on both sides of an exchange check alike.
+// Which rank each token goes to, for pmd_dispatch_layout and for an exchange.
 #pragma once
 
 #include "kernels/exchange/exchange.h"
@@ -20,6 +20,22 @@ inline Placement PlacementOf(const Device& device, const Tensor& homes, int64_t 
                 "; expected a multiple of the number of ranks, ", num_ranks);
   }
   return {DataOf<int32_t>(homes), static_cast<int>(num_experts), static_cast<int>(num_ranks)};
+}
+
+// Finds each token's ranks, then runs the digest with ranks in place of experts. That counts the
+// tokens for each rank, and gives each token its rows in the send buffer.
+template <typename Ctx>
+void DigestRanks(const Ctx& ctx, TokenRanksArgs args, int32_t* counts, int32_t* send_map = nullptr,
+                 int32_t* send_ranks = nullptr) {
+  const int64_t num_slots = args.num_tokens * args.MaxRanks();
+  args.ranks = ctx.template Scratch<int32_t>(num_slots);
+  TokenRanks(ctx, args);
+  DigestArgs by_rank{{args.ranks}, static_cast<uint32_t>(num_slots), args.placement.num_ranks};
+  by_rank.row_map = send_map ? send_map : ctx.template Scratch<int32_t>(num_slots);
+  by_rank.counts = counts;
+  by_rank.expert_indices = send_ranks;
+  by_rank.max_rows = num_slots;
+  Digest(ctx, by_rank);
 }
 
 }  // namespace pmd

@@ -1,4 +1,5 @@
-// Paddle's registration macros, and short names for the types of inference functions.
+// Registers an operator twice: with Paddle, for static programs and saved models, and in a table of
+// our own, from which bindings/direct.cc runs it eagerly.
 // Exported models store each operator's name, inputs, outputs and attributes: never change them.
 #pragma once
 
@@ -17,40 +18,57 @@ using Dtypes = std::vector<DataType>;
 using MaybeShape = paddle::optional<Shape>;
 using MaybeDtype = paddle::optional<DataType>;
 
-// Each forward kernel can also be called with a plain list of arguments, by bindings/direct.cc.
-using Argument = std::variant<Tensor, bool, int64_t, std::string, std::vector<int>>;
-using DirectKernel = std::function<Tensors(const std::vector<Argument>&)>;
-
-inline std::unordered_map<paddle::KernelFunc, DirectKernel>& DirectKernels() {
-  static std::unordered_map<paddle::KernelFunc, DirectKernel> kernels;
-  return kernels;
-}
+// A kernel function that takes its inputs and attributes as one list.
+using Argument = std::variant<Tensor, bool, int64_t, float, std::string, std::vector<int>>;
+using Arguments = std::vector<Argument>;
+using DirectKernel = std::function<Tensors(const Arguments&)>;
 
 template <typename... Params, size_t... I>
-Tensors CallWith(Tensors (*function)(Params...), const std::vector<Argument>& arguments,
+Tensors CallWith(Tensors (*function)(Params...), const Arguments& arguments,
                  std::index_sequence<I...>) {
   return function(std::get<std::decay_t<Params>>(arguments.at(I))...);
 }
 
 template <typename... Params>
 DirectKernel AsDirectKernel(Tensors (*function)(Params...)) {
-  return [function](const std::vector<Argument>& arguments) {
+  return [function](const Arguments& arguments) {
     return CallWith(function, arguments, std::index_sequence_for<Params...>{});
   };
 }
 
-template <typename Function>
-paddle::KernelFunc WithDirectKernel(paddle::KernelFunc kernel, Function function) {
-  DirectKernels()[kernel] = AsDirectKernel(function);
-  return kernel;
-}
+using Names = std::vector<std::string>;
 
-// Functions, most with state, which are no operators and which only Python calls.
-inline std::unordered_map<std::string, DirectKernel>& Procedures() {
-  static std::unordered_map<std::string, DirectKernel> procedures;
-  return procedures;
-}
+struct Operator {
+  Names inputs, outputs, attributes;
+  DirectKernel kernel;
+};
+
+// By name. The gradient of `name` is `name_grad`.
+std::unordered_map<std::string, Operator>& Operators();
+
+// Functions that only Python calls. They are never traced, so Paddle need not know them.
+std::unordered_map<std::string, DirectKernel>& Procedures();
+
+// Paddle's builder, which also fills in Operators().
+class OperatorBuilder {
+ public:
+  OperatorBuilder(const std::string& name, bool is_gradient);
+
+  OperatorBuilder& Inputs(Names names);
+  OperatorBuilder& Outputs(Names names);
+  OperatorBuilder& Attrs(Names declarations);
+  OperatorBuilder& SetKernelFn(paddle::KernelFunc kernel, DirectKernel direct);
+  OperatorBuilder& SetInferShapeFn(paddle::InferShapeFunc function);
+  OperatorBuilder& SetInferDtypeFn(paddle::InferDtypeFunc function);
+
+ private:
+  paddle::OpMetaInfoBuilder paddles_;
+  Operator& ours_;
+};
 
 }  // namespace pmd
 
-#define PMD_FORWARD_KERNEL(function) ::pmd::WithDirectKernel(PD_KERNEL(function), function)
+#define PMD_BUILD_OP(name) static const auto name##_builder = ::pmd::OperatorBuilder(#name, false)
+#define PMD_BUILD_GRAD_OP(name) \
+  static const auto name##_grad_builder = ::pmd::OperatorBuilder(#name, true)
+#define PMD_KERNEL(function) PD_KERNEL(function), ::pmd::AsDirectKernel(function)

@@ -80,21 +80,21 @@ Shapes UnpermuteGradShapes(const Shape& y, const MaybeShape&, const Shape&, cons
 }  // namespace
 }  // namespace pmd
 
-PD_BUILD_OP(pmd_unpermute)
+PMD_BUILD_OP(pmd_unpermute)
     .Inputs({"Y", paddle::Optional("Scale"), "RowMap", "ExpertIndices", paddle::Optional("Offsets"),
              paddle::Optional("Weights"), paddle::Optional("Bias"), paddle::Optional("Residual")})
     .Outputs({"Out"})
     .Attrs({"float8_format: std::string"})
-    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::Unpermute))
+    .SetKernelFn(PMD_KERNEL(pmd::Unpermute))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::UnpermuteShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::UnpermuteDtypes));
 
-PD_BUILD_GRAD_OP(pmd_unpermute)
+PMD_BUILD_GRAD_OP(pmd_unpermute)
     .Inputs({"Y", paddle::Optional("Scale"), "RowMap", "ExpertIndices", paddle::Optional("Offsets"),
              paddle::Optional("Weights"), paddle::Optional("Bias"), paddle::Optional("Residual"),
              paddle::Grad("Out")})
     .Outputs({paddle::Grad("Y"), paddle::Grad(paddle::Optional("Weights")),
               paddle::Grad(paddle::Optional("Bias")), paddle::Grad(paddle::Optional("Residual"))})
     .Attrs({"float8_format: std::string"})
-    .SetKernelFn(PD_KERNEL(pmd::UnpermuteGrad))
+    .SetKernelFn(PMD_KERNEL(pmd::UnpermuteGrad))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::UnpermuteGradShapes));

@@ -68,28 +68,28 @@ Shapes GradShapes(const Shape& input, const Shape&, const Shape&) { return {inpu
 }  // namespace
 }  // namespace pmd
 
-PD_BUILD_OP(pmd_permute_weights)
+PMD_BUILD_OP(pmd_permute_weights)
     .Inputs({"Weights", "RowMap", "ExpertIndices"})
     .Outputs({"Out"})
-    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::PermuteWeights))
+    .SetKernelFn(PMD_KERNEL(pmd::PermuteWeights))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::PermuteWeightsShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::PermuteWeightsDtypes));
 
-PD_BUILD_GRAD_OP(pmd_permute_weights)
+PMD_BUILD_GRAD_OP(pmd_permute_weights)
     .Inputs({"Weights", "RowMap", paddle::Grad("Out")})
     .Outputs({paddle::Grad("Weights")})
-    .SetKernelFn(PD_KERNEL(pmd::PermuteWeightsGrad))
+    .SetKernelFn(PMD_KERNEL(pmd::PermuteWeightsGrad))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::GradShapes));
 
-PD_BUILD_OP(pmd_unpermute_weights)
+PMD_BUILD_OP(pmd_unpermute_weights)
     .Inputs({"Weights", "RowMap"})
     .Outputs({"Out"})
-    .SetKernelFn(PMD_FORWARD_KERNEL(pmd::UnpermuteWeights))
+    .SetKernelFn(PMD_KERNEL(pmd::UnpermuteWeights))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::UnpermuteWeightsShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::UnpermuteWeightsDtypes));
 
-PD_BUILD_GRAD_OP(pmd_unpermute_weights)
+PMD_BUILD_GRAD_OP(pmd_unpermute_weights)
     .Inputs({"Weights", "RowMap", paddle::Grad("Out")})
     .Outputs({paddle::Grad("Weights")})
-    .SetKernelFn(PD_KERNEL(pmd::UnpermuteWeightsGrad))
+    .SetKernelFn(PMD_KERNEL(pmd::UnpermuteWeightsGrad))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::GradShapes));

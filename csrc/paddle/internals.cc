@@ -3,22 +3,37 @@
 #include <algorithm>
 
 #include "paddle/phi/api/include/api.h"
+#include "paddle/phi/api/include/context_pool.h"
 #include "paddle/phi/core/dense_tensor.h"
+#include "paddle/phi/core/device_context.h"
 #include "paddle/phi/core/enforce.h"
 
 #ifdef PMD_STREAMS_SHARE_A_POOL
 #include "paddle/phi/common/memory_utils.h"
 #endif
 
+namespace paddle::experimental {
+// Gives a tensor an empty DenseTensor. Never construct one here: its size depends on the flags that
+// Paddle was built with.
+__attribute__((visibility("default"))) phi::DenseTensor* SetKernelOutput(Tensor* out);
+}  // namespace paddle::experimental
+
 namespace pmd {
 namespace {
 
-// Never construct a DenseTensor here: its size depends on the flags that Paddle was built with.
+phi::DenseTensor& DenseOf(const Tensor& tensor) {
+  return static_cast<phi::DenseTensor&>(*tensor.impl());
+}
+
 std::shared_ptr<phi::Allocation>& MemoryOf(const Tensor& tensor) {
   struct Access : phi::DenseTensor {  // Paddle 2.6 has no getter for this
     using phi::DenseTensor::holder_;
   };
-  return static_cast<phi::DenseTensor*>(tensor.impl().get())->*(&Access::holder_);
+  return DenseOf(tensor).*(&Access::holder_);
+}
+
+size_t BytesOf(const Tensor& tensor) {
+  return std::max<int64_t>(tensor.numel(), 1) * phi::SizeOf(tensor.dtype());
 }
 
 }  // namespace
@@ -31,10 +46,29 @@ void RaiseRuntimeError(const std::string& message) {
   PADDLE_THROW(phi::errors::PreconditionNotMet("%s", message));
 }
 
-Tensor Allocate(const Shape& shape, DataType dtype, const phi::Place& place) {
+// What Paddle's `empty` does, less its search for a kernel, which takes most of its time.
+Tensor Allocate(const Shape& shape, DataType dtype, const phi::Place& place, void* stream) {
+  Tensor tensor;
+  phi::DenseTensor* dense = paddle::experimental::SetKernelOutput(&tensor);
+  // set_meta() refuses to replace the meta that a new tensor has.
+  const_cast<phi::DenseTensorMeta&>(dense->meta()) = {dtype, common::make_ddim(shape)};
+#ifdef PMD_STREAMS_SHARE_A_POOL
+  if (place.GetType() == phi::AllocationType::GPU) {
+    const phi::Stream pool(reinterpret_cast<phi::StreamId>(stream));
+    MemoryOf(tensor) = phi::memory_utils::AllocShared(place, BytesOf(tensor), pool);
+    return tensor;
+  }
+#endif
+  const bool is_empty = tensor.numel() == 0;
+  if (is_empty) dense->Resize({1});
+  paddle::experimental::DeviceContextPool::Instance().Get(place)->Alloc(dense, dtype);
+  if (is_empty) Shrink(tensor, shape);
+  return tensor;
+}
+
+Tensor Zeros(const Shape& shape, DataType dtype, const phi::Place& place) {
   const bool is_empty = std::count(shape.begin(), shape.end(), 0) > 0;
-  Tensor tensor = paddle::experimental::empty(is_empty ? Shape{1} : shape, dtype, place);
-  UseCurrentStreamsPool(tensor);
+  Tensor tensor = paddle::experimental::full(is_empty ? Shape{1} : shape, 0, dtype, place);
   if (is_empty) Shrink(tensor, shape);
   return tensor;
 }
@@ -46,19 +80,20 @@ void UseCurrentStreamsPool(const Tensor& tensor) {
   const phi::Stream stream(reinterpret_cast<phi::StreamId>(StreamOf(tensor)));
   if (phi::memory_utils::InSameStream(memory, stream)) return;
   const phi::Place place = memory->place();
-  const size_t bytes = tensor.numel() * phi::SizeOf(tensor.dtype());
   memory.reset();
-  memory = phi::memory_utils::AllocShared(place, bytes, stream);
+  memory = phi::memory_utils::AllocShared(place, BytesOf(tensor), stream);
 #endif
 }
 
 void Shrink(Tensor& tensor, const Shape& shape) {
-  static_cast<phi::DenseTensor*>(tensor.impl().get())->ResizeAndAllocate(common::make_ddim(shape));
+  DenseOf(tensor).Resize(common::make_ddim(shape));
 }
 
-bool IsDenseAndContiguous(const Tensor& tensor) {
-  return tensor.defined() && tensor.is_dense_tensor() &&
-         static_cast<phi::DenseTensor*>(tensor.impl().get())->meta().is_contiguous();
+bool NeedsCopy(const Tensor& tensor) {
+  if (!tensor.defined() || !tensor.is_dense_tensor()) return false;
+  const auto& memory = MemoryOf(tensor);
+  return !DenseOf(tensor).meta().is_contiguous() ||
+         (memory && memory->place().GetType() == phi::AllocationType::GPUPINNED);
 }
 
 std::weak_ptr<void> WatchMemory(const Tensor& tensor) { return MemoryOf(tensor); }

@@ -1,64 +1,114 @@
-"""Calls the operators, eagerly or into a static program."""
+"""The operators, which trace, export and have gradients. docs/export.md lists them."""
 
 from __future__ import annotations
 
-import ctypes
-import os
-from typing import Any
+from typing import Optional
 
-from .. import _paddle
-from .._paddle import paddle
-from .._paddle.tensors import plain
-from .library import LIBRARY, direct
+from .._paddle import Tensor, paddle
+from .._paddle.tracing import give_own_shape, inputs_for_backward, operator_call
+from .functions import UNSET, call
 
-# The value of an integer attribute that was not given.
-UNSET = -1
-_INTEGERS = (paddle.int32, paddle.int64)
+MaybeTensor = Optional[Tensor]
 
 
-@_paddle.operator_call
-def call(name: str, *arguments: Any) -> list[paddle.Tensor]:
-    """Run an operator on its inputs, None for an absent one, followed by its attributes."""
-    if not paddle.in_dynamic_mode():
-        return _paddle.append_operator(name, arguments)
-    grad_enabled = paddle.is_grad_enabled()
-    results: list[paddle.Tensor] | None = direct.try_run(name, grad_enabled, arguments)
-    if results is None:  # see csrc/bindings/direct.cc
-        results = _paddle.run_eagerly(name, *map(_without_false_gradient, arguments))
-        # Paddle records a custom operator for autograd even under no_grad.
-        if not grad_enabled:
-            return [result.detach() for result in results]
+@operator_call
+def routemap_digest(
+    expert_idx: Tensor,
+    priority: MaybeTensor,
+    expert_rows: MaybeTensor,
+    num_experts: int,
+    padding_alignment: int,
+    capacity: int = UNSET,
+    pad_to_capacity: bool = False,
+    max_rows: int = UNSET,
+) -> list[Tensor]:
+    """The fields of a `Route`. `expert_rows` sets aside rows for each expert, whatever it needs."""
+    options = (num_experts, padding_alignment, capacity, pad_to_capacity, max_rows)
+    results = call("pmd_routemap_digest", expert_idx, priority, expert_rows, *options)
+    give_own_shape(results[3])
     return results
 
 
-def _without_false_gradient(value: Any) -> Any:
-    """`paddle.topk` marks its ids as needing a gradient. Autograd would wait for one from this
-    operator, and so never run the backward pass of the `topk` or of the router before it."""
-    is_marked = isinstance(value, paddle.Tensor) and not value.stop_gradient
-    return value.detach() if is_marked and value.dtype in _INTEGERS else value
+@operator_call
+def digest_permute(
+    x: Tensor, scale: MaybeTensor, expert_idx: Tensor, num_experts: int
+) -> list[Tensor]:
+    """The rows, their scales, the counts `[1, E]` and the row map."""
+    results = call("pmd_digest_permute", x, scale, expert_idx, num_experts)
+    give_own_shape(results[0])
+    return results
 
 
-def run_procedure(name: str, *arguments: Any) -> list[paddle.Tensor]:
-    """Run one of the library's functions that have state. Autograd sees nothing of it."""
-    contiguous = tuple(
-        plain(one) if isinstance(one, paddle.Tensor) and not one.is_contiguous() else one
-        for one in arguments
-    )
-    return list(direct.run_procedure(name, contiguous))
+def permute(x: Tensor, scale: MaybeTensor, row_map: Tensor, expert_indices: Tensor) -> list[Tensor]:
+    """The rows, and their scales or an empty stand-in."""
+    return call("pmd_permute", x, scale, row_map, expert_indices)
 
 
-@_paddle.untraced
-def constant(tensor: paddle.Tensor) -> paddle.Tensor:
-    """Mark a result as having no gradient. Paddle marks all of an operator's results alike."""
-    tensor.stop_gradient = True
-    return tensor
+def sum_rows(y: Tensor, row_map: Tensor, expert_indices: Tensor) -> Tensor:
+    """`unpermute` with no options. It keeps no rows for its backward pass."""
+    return call("pmd_sum_rows", y, row_map, expert_indices)[0]
 
 
-def force_plain_kernels(forced: bool) -> None:
-    """Make Hopper and later GPUs run the code that older ones do."""
-    if paddle.is_compiled_with_cuda():
-        ctypes.CDLL(str(LIBRARY)).pmd_force_plain_kernels(int(forced))
+@operator_call
+def unpermute(
+    y: Tensor,
+    scale: MaybeTensor,
+    row_map: Tensor,
+    expert_indices: Tensor,
+    expert_offsets: MaybeTensor,
+    weights: MaybeTensor,
+    bias: MaybeTensor,
+    residual: MaybeTensor,
+    float8_format: str,
+) -> Tensor:
+    inputs = [y, scale, row_map, expert_indices, expert_offsets, weights, bias, residual]
+    if not paddle.in_dynamic_mode():
+        inputs = inputs_for_backward(inputs, differentiable=(0, 5, 6, 7))
+    return call("pmd_unpermute", *inputs, float8_format)[0]
 
 
-if os.environ.get("PADDLE_MOE_DISPATCH_PLAIN") == "1":
-    force_plain_kernels(True)
+def weighted_sum_gradients(
+    y: Tensor,
+    scale: MaybeTensor,
+    row_map: Tensor,
+    expert_indices: Tensor,
+    weights: Tensor,
+    out_grad: Tensor,
+    float8_format: str,
+) -> list[Tensor]:
+    """The gradients that `unpermute` gives `y` and `weights`. Eager only."""
+    inputs = (y, scale, row_map, expert_indices, None, weights, None, None)
+    return call("pmd_unpermute_grad", *inputs, out_grad, float8_format)[:2]
+
+
+def permute_weights(weights: Tensor, row_map: Tensor, expert_indices: Tensor) -> Tensor:
+    return call("pmd_permute_weights", weights, row_map, expert_indices)[0]
+
+
+def unpermute_weights(row_weights: Tensor, row_map: Tensor) -> Tensor:
+    return call("pmd_unpermute_weights", row_weights, row_map)[0]
+
+
+def dispatch_layout(expert_idx: Tensor, num_experts: int, num_ranks: int) -> list[Tensor]:
+    return call("pmd_dispatch_layout", expert_idx, num_experts, num_ranks)
+
+
+def expert_choice(logits: Tensor, seq_lens: MaybeTensor, capacity: int) -> list[Tensor]:
+    return call("pmd_expert_choice", logits, seq_lens, capacity)
+
+
+def first_slots(expert_idx: Tensor) -> Tensor:
+    """The ids, with -1 where a token names an expert again."""
+    return call("pmd_first_slots", expert_idx)[0]
+
+
+def densify_row_map(row_map: Tensor, expert_indices: Tensor, num_experts: int) -> Tensor:
+    """`[T, E]`: each token's row for each expert, or -1."""
+    return call("pmd_densify_row_map", row_map, expert_indices, num_experts)[0]
+
+
+def sparsify_row_map(
+    dense: Tensor, expert_idx: Tensor, rows: Tensor, row_weights: Tensor, num_experts: int
+) -> list[Tensor]:
+    """The row map in slot order, the same in ascending expert id, and each row's expert."""
+    return call("pmd_sparsify_row_map", dense, expert_idx, rows, row_weights, num_experts)

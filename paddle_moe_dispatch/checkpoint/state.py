@@ -6,9 +6,18 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .._paddle import optimizer_tensors, overwrite, paddle
+import numpy as np
+from numpy.typing import NDArray
+
+from .._native.tensors import read
+from .._paddle import paddle
+from .._paddle.optimizers import optimizer_tensors, parameters_of, schedule_of
+from .._paddle.tensors import overwrite
+from ..comm.agreement import on_every_rank
+from ..comm.collectives import broadcast_bytes
+from ..comm.groups import Group, world
 from ..nn.layer import moe_layers
-from ..training import parallel
+from ..training import groups
 from ..training.optimizer import unwrap_optimizer
 from . import files
 
@@ -43,25 +52,25 @@ def save_checkpoint(
         ...     sorted(os.listdir(directory))
         ['checkpoint.json', 'save-000001']
     """
-    root, rank = Path(directory), parallel.world_rank()
+    root, rank = Path(directory), groups.world_rank()
     held: dict[str, Tensors] = {}
     contents: dict[str, Any] = {"extra": extra, "optimizer": None}
 
     def plan() -> tuple[str | None, dict[str, list[str]]]:
-        parallel.require_data_parallel("save_checkpoint")
-        held[_WEIGHTS] = parallel.unwrap_model(model).state_dict()
+        groups.require_data_parallel("save_checkpoint")
+        held[_WEIGHTS] = groups.unwrap_model(model).state_dict()
         contents["layers"] = _layers(model)
         if optimizer is not None:
             bare = unwrap_optimizer(optimizer)
             held[_STATE] = _state(bare, _trained(bare, held[_WEIGHTS]))
-            schedule = _schedule(bare)
+            schedule = schedule_of(bare)
             schedule = None if schedule is None else schedule.state_dict()
             contents["optimizer"] = {"type": type(bare).__name__, "schedule": schedule}
         files.to_json(contents)
         save = files.new_save(root) if rank == 0 else None
         return save, {suffix: list(tensors) for suffix, tensors in held.items()}
 
-    plans = parallel.on_every_rank(plan)
+    plans = on_every_rank(world(), "save_checkpoint", plan)
     save = str(plans[0][0])
 
     def write() -> dict[str, Any]:
@@ -74,9 +83,13 @@ def save_checkpoint(
                 written[name] = files.write_tensors(root, name, mine)
         return written
 
-    parts = parallel.on_every_rank(write)
+    parts = on_every_rank(world(), "save_checkpoint", write)
     contents["files"] = {name: file for part in parts for name, file in part.items()}
-    parallel.on_every_rank(lambda: files.commit(root, save, contents) if rank == 0 else None)
+    on_every_rank(
+        world(),
+        "save_checkpoint",
+        lambda: files.commit(root, save, contents) if rank == 0 else None,
+    )
 
 
 def load_checkpoint(
@@ -110,9 +123,9 @@ def load_checkpoint(
     by_file: dict[str, Tensors] = {}
 
     def plan() -> None:
-        parallel.require_data_parallel("load_checkpoint")
+        groups.require_data_parallel("load_checkpoint")
         manifest.update(files.read_manifest(root))
-        weights, stored = parallel.unwrap_model(model).state_dict(), files.index(manifest, _WEIGHTS)
+        weights, stored = groups.unwrap_model(model).state_dict(), files.index(manifest, _WEIGHTS)
         _require_same_layers(model, manifest, set(stored) - set(weights))
         wanted = [(weights, stored)]
         if optimizer is not None:
@@ -125,14 +138,14 @@ def load_checkpoint(
             files.verify(root, manifest, name)
 
     if any(layer.group for layer in moe_layers(model).values()):
-        parallel.on_every_rank(plan)
+        on_every_rank(world(), "load_checkpoint", plan)
     else:
         plan()
     for name, tensors in by_file.items():
         values = paddle.load(str(root / name), return_numpy=True)
         for key, tensor in tensors.items():
             overwrite(tensor, values[key])
-    if optimizer is not None and (schedule := _schedule(unwrap_optimizer(optimizer))) is not None:
+    if optimizer is not None and (schedule := schedule_of(unwrap_optimizer(optimizer))) is not None:
         schedule.set_state_dict(manifest["optimizer"]["schedule"])
     return manifest["extra"]
 
@@ -155,14 +168,24 @@ def gather_state_dict(model: paddle.nn.Layer) -> Tensors:
         >>> whole.set_state_dict(pmd.gather_state_dict(pmd.MoELayer(4, 8, 2, 1)))
         ([], [])
     """
-    state = {key: one.numpy() for key, one in parallel.unwrap_model(model).state_dict().items()}
+    state = {key: read(one) for key, one in groups.unwrap_model(model).state_dict().items()}
     for path, layer in moe_layers(model).items():
         if layer.group:
-            parts: list[dict[str, Any]] = []
-            mine = [_experts_prefix(path) + key for key in layer.experts.state_dict()]
-            paddle.distributed.all_gather_object(parts, {k: state[k] for k in mine}, layer.group)
-            state.update(item for part in parts for item in part.items())
-    return {key: paddle.to_tensor(one, place=paddle.CPUPlace()) for key, one in state.items()}
+            keys = [_experts_prefix(path) + key for key in layer.experts.state_dict()]
+            state.update(_from_every_rank(layer.group, {key: state[key] for key in keys}))
+    return {key: paddle.to_tensor(state.pop(key), place=paddle.CPUPlace()) for key in list(state)}
+
+
+def _from_every_rank(group: Group, mine: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """Every rank's arrays. They cross one at a time, so that a GPU never holds more than one."""
+    listing = {key: (one.shape, one.dtype.str) for key, one in mine.items()}
+    arrays = {}
+    for rank, theirs in enumerate(on_every_rank(group, "gather_state_dict", lambda: listing)):
+        for key, (shape, dtype) in theirs.items():
+            values = mine[key] if rank == group.rank else np.empty(shape, dtype)
+            data = broadcast_bytes(group, values.reshape(-1).view(np.uint8), rank)
+            arrays[key] = data.view(dtype).reshape(shape)
+    return arrays
 
 
 def _layers(model: paddle.nn.Layer) -> dict[str, Any]:
@@ -173,21 +196,15 @@ def _experts_prefix(path: str) -> str:
     return f"{path}.experts." if path else "experts."
 
 
-def _schedule(optimizer: Any) -> Any:
-    rate = optimizer._learning_rate
-    return rate if isinstance(rate, paddle.optimizer.lr.LRScheduler) else None
-
-
 def _trained(optimizer: Any, weights: Tensors) -> Tensors:
     """The parameters that the optimizer updates. A tied one goes by its first path."""
     paths = {id(tensor): key for key, tensor in reversed(list(weights.items()))}
     trained = {}
-    for group in optimizer._param_groups:
-        for parameter in group["params"] if isinstance(group, dict) else [group]:
-            if id(parameter) not in paths:
-                raise ValueError(f"the optimizer holds {parameter.name}, which is not in the model")
-            if not parameter.stop_gradient:
-                trained[paths[id(parameter)]] = parameter
+    for parameter in parameters_of(optimizer):
+        if id(parameter) not in paths:
+            raise ValueError(f"the optimizer holds {parameter.name}, which is not in the model")
+        if not parameter.stop_gradient:
+            trained[paths[id(parameter)]] = parameter
     return trained
 
 
@@ -205,7 +222,7 @@ def _wanted_state(
     if saved is None or saved["type"] != kind:
         found = "no optimizer" if saved is None else saved["type"]
         raise ValueError(f"the checkpoint holds the state of {found}; expected {kind}")
-    if _schedule(optimizer) is not None and saved["schedule"] is None:
+    if schedule_of(optimizer) is not None and saved["schedule"] is None:
         raise ValueError(
             "the checkpoint holds no learning-rate schedule, but the optimizer has one"
         )

@@ -1,4 +1,4 @@
-"""The two collectives of an exchange, on NCCL and on gloo."""
+"""Collectives that work alike on NCCL and on gloo."""
 
 from __future__ import annotations
 
@@ -6,9 +6,13 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from .. import _paddle
-from .._paddle import paddle, without_amp
-from .._paddle.tensors import empty, plain, row_view
+import numpy as np
+from numpy.typing import NDArray
+
+from .._native.tensors import empty, plain, read, upload
+from .._paddle import current_place, paddle, without_amp
+from .._paddle.groups import ALL_TO_ALL_TAKES_EMPTY_SPLITS, nccl_batch
+from .._paddle.tensors import row_view
 from .groups import Group, dist
 
 _SENDABLE = (
@@ -27,18 +31,10 @@ def place_of(group: Group) -> Any:
         return paddle.CPUPlace()
     if group.backend != "NCCL":
         raise ValueError(f"the group's backend is {group.backend}; expected NCCL or GLOO")
-    current = _paddle.current_place()
+    current = current_place()
     if isinstance(current, paddle.CUDAPlace):
         return current
     return paddle.CUDAPlace(dist.ParallelEnv().device_id)
-
-
-def require_place(group: Group, tensor: paddle.Tensor, name: str) -> None:
-    expected = place_of(group)
-    if not tensor.place._equals(expected):
-        raise ValueError(
-            f"{name} is on {tensor.place}; expected {expected}, as the group uses {group.backend}"
-        )
 
 
 def all_gather(group: Group, part: paddle.Tensor) -> paddle.Tensor:
@@ -48,13 +44,29 @@ def all_gather(group: Group, part: paddle.Tensor) -> paddle.Tensor:
     return whole
 
 
+def broadcast_bytes(group: Group, data: NDArray[np.uint8], source: int) -> NDArray[np.uint8]:
+    """The `data` of the group's rank `source`. The other ranks' give only its length."""
+    if not data.size:
+        return data
+    place = place_of(group)
+    buffer = (
+        upload(data, place) if group.rank == source else empty([data.size], paddle.uint8, place)
+    )
+    dist.stream.broadcast(
+        buffer, group.ranks[source], group, use_calc_stream=group.backend == "NCCL"
+    )
+    return read(buffer)
+
+
 def all_to_all(
     group: Group, rows: paddle.Tensor, send_counts: Sequence[int], recv_counts: Sequence[int]
 ) -> paddle.Tensor:
     """Send each rank its run of `rows`, and return what they send, in rank order."""
     received = empty([sum(recv_counts), rows.shape[1]], rows.dtype, rows.place)
     outgoing, incoming = _sendable(plain(rows)), _sendable(received)
-    if group.backend == "NCCL" and all(send_counts) and all(recv_counts):
+    if group.backend == "NCCL" and (
+        ALL_TO_ALL_TAKES_EMPTY_SPLITS or 0 not in [*send_counts, *recv_counts]
+    ):
         dist.stream.alltoall_single(
             incoming, outgoing, list(recv_counts), list(send_counts), group, use_calc_stream=True
         )
@@ -90,7 +102,7 @@ def _nccl_pairs(
 ) -> None:
     """Paddle 2.6's all-to-all refuses an empty split. It is one NCCL group of sends and receives,
     so a rank can make that group itself, less the empty ones, and still match the other ranks."""
-    with _paddle.nccl_batch(group):
+    with nccl_batch(group):
         for rank, rows in sends.items():
             group.process_group.send_on_calc_stream(rows, rank)
         for rank, rows in receives.items():

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
-import os
-import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from .._arguments import integer
-from .._paddle import Group, core, paddle
+from .._paddle import Group, paddle
+from .._paddle.groups import copy_by_reference, gloo_groups_on_own_stores
+from .._paddle.store import protect_default_store
 
 dist = paddle.distributed
-
-_group_numbers = itertools.count()
-_stores: list[Any] = []
 
 
 def resolve(group: Group | None) -> Group | None:
@@ -29,7 +24,19 @@ def resolve(group: Group | None) -> Group | None:
     # A group of one has no process group and a rank of -1, as it has for those outside it.
     if group.rank < 0 and group.ranks != [dist.get_rank()]:
         raise ValueError(f"rank {dist.get_rank()} is not in the group of ranks {group.ranks}")
-    return group if group.nranks > 1 else None
+    if group.nranks == 1:
+        return None
+    protect_default_store()
+    return copy_by_reference(group)
+
+
+def world() -> Group | None:
+    """The default group, or None for a single rank."""
+    return resolve(None)
+
+
+def this_rank_alone() -> Group:
+    return Group(-1, -1, [dist.get_rank()])
 
 
 def new_group(ranks: Sequence[int]) -> Group:
@@ -75,44 +82,5 @@ def safe_gloo_groups() -> Iterator[None]:
         >>> group.nranks
         1
     """
-    outer = dist.new_group
-    dist.new_group = _new_group_with_own_store
-    try:
+    with gloo_groups_on_own_stores():
         yield
-    finally:
-        dist.new_group = outer
-
-
-def _new_group_with_own_store(
-    ranks: Sequence[int] | None = None, backend: str | None = None, *rest: Any, **options: Any
-) -> Group:
-    collective = dist.collective
-    members = sorted(range(dist.get_world_size()) if ranks is None else ranks)
-    key, shared = f"paddle_moe_dispatch/group/{next(_group_numbers)}", collective._default_store
-    is_gloo = (backend or collective._default_backend) == "gloo"
-    if is_gloo and len(members) > 1 and dist.get_rank() in members:
-        is_server = dist.get_rank() == members[0]
-        _stores.append(_serve_store(shared, key) if is_server else _join_store(shared, key))
-        collective._set_default_store(_stores[-1])
-    try:
-        return collective.new_group(ranks, backend, *rest, **options)
-    finally:
-        collective._set_default_store(shared)
-
-
-def _serve_store(shared: Any, key: str) -> Any:
-    """Its address goes into the shared store only once it listens."""
-    host = os.environ.get("PADDLE_CURRENT_ENDPOINT", "").rpartition(":")[0] or socket.gethostname()
-    # Paddle cannot pick a port, and aborts on one that is taken. So this holds one until it binds.
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("", 0))
-        port = holder.getsockname()[1]
-        store = core.TCPStore(host, port, is_master=True, world_size=0)  # waits for nobody
-    shared.set(key, f"{host}:{port}")
-    return store
-
-
-def _join_store(shared: Any, key: str) -> Any:
-    host, port = shared.get(key).decode().rsplit(":", 1)
-    return core.TCPStore(host, int(port), is_master=False, world_size=0)

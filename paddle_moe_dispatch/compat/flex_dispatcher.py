@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from .. import _arguments as check
-from .._paddle import paddle
-from .._paddle.tensors import empty, reshape
-from ..comm.groups import Group
+from .._native.tensors import empty
+from .._paddle import Group, paddle
 from ..dispatch.dispatcher import Dispatcher
-from ..dispatch.handle import Handle
-from ..nn.gradients import zeros_after
+from ..ops.shapes import reshape, zeros_after
 
 
 class MoEFlexTokenDispatcher:
@@ -52,7 +51,7 @@ class MoEFlexTokenDispatcher:
                 f"num_local_experts is {num_local_experts}; expected {num_moe_experts} experts"
                 f" over {self.ep_size} ranks"
             )
-        self._handle: Handle | None = None
+        self._handle: Any = None
 
     def token_permutation(
         self, hidden_states: paddle.Tensor, probs: paddle.Tensor, routing_map: paddle.Tensor
@@ -67,18 +66,19 @@ class MoEFlexTokenDispatcher:
         Returns:
             This rank's rows `[N, H]` by expert, and how many each local expert has.
         """
-        self.hidden_shape = list(check.tensor(hidden_states, "hidden_states").shape)
-        *leading, width = self.hidden_shape
-        shape = [math.prod(leading), self._dispatcher.num_experts]
-        if math.prod(check.tensor(probs, "probs").shape) != math.prod(shape):
-            raise ValueError(f"probs has shape {list(probs.shape)}; expected [T, E] = {shape}")
-        if shape[0]:
-            rows = reshape(hidden_states, [-1, width])
-            weights, expert_idx = paddle.topk(probs.reshape(shape), self._top_k)
-        else:  # Paddle's kernels fail on no rows
-            rows = zeros_after(hidden_states, [0, width])
-            weights = zeros_after(probs, [0, self._top_k])
-            expert_idx = empty([0, self._top_k], paddle.int64, probs.place)
+        with self._dispatcher.guard():
+            self.hidden_shape = list(check.tensor(hidden_states, "hidden_states").shape)
+            *leading, width = self.hidden_shape
+            shape = [math.prod(leading), self._dispatcher.num_experts]
+            if math.prod(check.tensor(probs, "probs").shape) != math.prod(shape):
+                raise ValueError(f"probs has shape {list(probs.shape)}; expected [T, E] = {shape}")
+            if shape[0]:
+                rows = reshape(hidden_states, [-1, width])
+                weights, expert_idx = paddle.topk(probs.reshape(shape), self._top_k)
+            else:  # Paddle's kernels fail on no rows
+                rows = zeros_after(hidden_states, [0, width])
+                weights = zeros_after(probs, [0, self._top_k])
+                expert_idx = empty([0, self._top_k], paddle.int64, probs.place)
         sent = self._dispatcher.dispatch(rows, expert_idx.detach(), weights)
         self._handle = sent.handle
         return sent.tokens, sent.tokens_per_expert_list

@@ -6,12 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _arguments as check
-from .._paddle import dtype_name, paddle, untraced
-from .._paddle.tensors import read, tensor_beside
-from ..comm.groups import Group, resolve
-from ..dispatch.all_to_all import moe_a2a_dispatch
-from ..dispatch.exchange import Request, exchange
-from ..dispatch.placement import even_placement
+from .._native.tensors import read, tensor_beside
+from .._paddle import Group, dtype_name, paddle
+from .._paddle.tracing import untraced
+from ..dispatch.dispatcher import Dispatcher
 
 
 @untraced
@@ -94,18 +92,20 @@ def _exchange(
     outward: bool,
 ) -> paddle.Tensor:
     """Both ways are a dispatch: out to the experts, and back with each rank as one expert."""
-    ranks = resolve(group)
-    if ranks is None and not paddle.in_dynamic_mode():  # one rank's rows are already in order
+    ranks = Dispatcher(1, group, placement=[0])  # E is not known until the counts are checked
+    rank, num_ranks = ranks.rank, ranks.num_ranks
+    if num_ranks == 1 and not paddle.in_dynamic_mode():  # one rank's rows are already in order
         return check.tensor(x, "x")[: check.tensor(local_count, "local_count").sum()]
-    rank, num_ranks = (ranks.rank, ranks.nranks) if ranks else (0, 1)
     names = ("local_count", "global_count") if outward else ("global_count", "local_count")
-    counts = {}
-
-    def make_request() -> Request:
-        rows = check.rows_and_scale(check.tensor(x, "x"), "x")[0]
-        for name, given in [("local_count", local_count), ("global_count", global_count)]:
-            counts[name] = _read_counts(given, name, num_ranks)
-        sent, length = counts[names[0]], rows.shape[0] if rows.ndim else 0
+    with ranks.guard():
+        rows = check.tensor(x, "x")
+        if rows.ndim != 2:
+            raise ValueError(f"x has shape {list(rows.shape)}; expected [T, H]")
+        counts = {
+            "local_count": _read_counts(local_count, "local_count", num_ranks),
+            "global_count": _read_counts(global_count, "global_count", num_ranks),
+        }
+        sent, length = counts[names[0]], rows.shape[0]
         if sent.sum() > length:
             raise ValueError(
                 f"{names[0]} adds up to {sent.sum()}; expected at most the {length} rows of x"
@@ -113,23 +113,14 @@ def _exchange(
         targets = np.arange(sent.size) if outward else np.arange(sent.size) % num_ranks
         ids = np.full(length, -1, np.int32)
         ids[: sent.sum()] = np.repeat(targets, (sent if outward else sent.T).ravel())
-        placement = even_placement(sent.size if outward else num_ranks, num_ranks)
-        return Request(rows, None, tensor_beside(ids, rows), placement)
+        dispatcher = Dispatcher(sent.size if outward else num_ranks, group)
 
-    came: NDArray[np.integer]
-    if ranks:
-        arrival = exchange(ranks, make_request)
-        y, came = (
-            arrival.tokens,
-            arrival.headers.slots[:, arrival.request.placement.experts_of(rank)],
-        )
-    else:
-        request = make_request()
-        y = moe_a2a_dispatch(x, request.expert_idx, request.placement.num_experts, group)[0]
-        came = counts[names[0]] if outward else counts[names[0]].sum(axis=1, keepdims=True)
+    arrived = dispatcher.dispatch(rows, tensor_beside(ids, rows))
+    slots, _, owners = arrived.counts
+    came = slots[:, owners == rank]
     expected = counts[names[1]] if outward else counts[names[1]].sum(axis=1, keepdims=True)
     if not np.array_equal(came, expected):
         raise ValueError(
             f"{names[1]} expects {expected.ravel().tolist()} rows, but {came.ravel().tolist()} came"
         )
-    return y
+    return arrived.tokens

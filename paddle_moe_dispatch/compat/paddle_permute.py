@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from .. import _arguments as check
-from .._native.ops import UNSET, call, constant
-from .._paddle import dtype_name, paddle, untraced
-from .._paddle.tensors import read, tensor_beside
-from ..ops.permutation import gather, permute_weights
-from ..ops.route import Route, invalid_id_message, routemap_digest
+from .._paddle import dtype_name, paddle
+from .._paddle.tracing import untraced
+from ..ops import dense_map
+from ..ops.permutation import permute_weights
+from ..ops.route import routemap_digest
 
 
 @untraced
@@ -63,13 +61,14 @@ def moe_permute(
     x, scale = check.rows_and_scale(
         hidden_states if scale is None else (hidden_states, scale), "hidden_states"
     )
-    if scale is not None and (dtype_name(scale.dtype) == "int32") != bool(using_ue8m0_scale):
+    is_packed = check.flag(using_ue8m0_scale, "using_ue8m0_scale")
+    if scale is not None and (dtype_name(scale.dtype) == "int32") != is_packed:
         raise ValueError(
             f"scale has dtype {dtype_name(scale.dtype)}; expected int32 with using_ue8m0_scale and"
             " float32 without"
         )
     num_experts = check.expert_count(num_experts)
-    ids = call("pmd_first_slots", check.per_slot(expert_routemap_topk, "expert_routemap_topk"))[0]
+    ids = dense_map.first_slots(check.per_slot(expert_routemap_topk, "expert_routemap_topk"))
     fixed_rows = check.integer(
         override_buffer_size, "override_buffer_size", -(2**63), check.MAX_ROWS
     )
@@ -78,55 +77,20 @@ def moe_permute(
             ids, num_experts, padding_alignment=padding_alignment, max_rows=fixed_rows
         )
     else:
-        route = _route_for_counts(ids, num_experts, tokens_per_expert, padding_alignment)
+        route = dense_map.route_for_counts(ids, num_experts, tokens_per_expert, padding_alignment)
 
     probs = permute_weights(check.tensor(expert_prob_topk, "expert_prob_topk"), route)
-    indices = route.expert_indices
-    y, y_scale = call(
-        "pmd_permute",
-        *(
-            (x, scale, route.row_map, indices)
-            if do_gather
-            else (x, None, route.row_map, indices[:0])
-        ),
+    y, y_scale, dense = dense_map.permute(
+        x, scale, route, num_experts, check.flag(do_gather, "do_gather")
     )
-    dense = call("pmd_densify_row_map", route.row_map, indices, num_experts)[0]
     if fixed_rows < 0 and paddle.in_dynamic_mode():
-        _require_rows(route, num_experts)
+        dense_map.require_rows(route, num_experts)
     if dtype_name(probs.dtype) != "float32":
         probs = probs.astype("float32")
-    results = (y, constant(dense), probs, constant(y_scale))
-    return (*results, indices) if return_expert_indices else results
-
-
-def _route_for_counts(
-    ids: paddle.Tensor, num_experts: int, counts: Sequence[int | paddle.Tensor], alignment: int
-) -> Route:
-    """The caller's counts place the experts, since the caller's grouped GEMM will follow them."""
-    alignment = check.integer(alignment, "padding_alignment", 1)
-    if len(counts) != num_experts:
-        raise ValueError(f"tokens_per_expert has {len(counts)} counts; expected {num_experts}")
-    sizes = [
-        check.integer(read(n).item() if isinstance(n, paddle.Tensor) else n, "tokens_per_expert", 0)
-        for n in counts
-    ]
-    num_rows = sum(-(-size // alignment) * alignment for size in sizes)
-    check.integer(num_rows, "the padded sum of tokens_per_expert", 0, check.MAX_ROWS)
-    expert_rows = tensor_beside(np.array(sizes, np.int32), ids)
-    attributes = (num_experts, alignment, UNSET, False, num_rows)
-    return Route(*map(constant, call("pmd_routemap_digest", ids, None, expert_rows, *attributes)))
-
-
-def _require_rows(route: Route, num_experts: int) -> None:
-    status = read(route.status).tolist()
-    problem = invalid_id_message(status, route.row_map.shape[1], num_experts)
-    if problem:
-        raise ValueError(problem.replace("expert_idx", "expert_routemap_topk"))
-    if status[1]:
-        raise ValueError(
-            f"tokens_per_expert leaves {status[1]} slots without a row; expected at least each"
-            " expert's number of tokens"
-        )
+    results = (y, dense, probs, y_scale)
+    if check.flag(return_expert_indices, "return_expert_indices"):
+        return (*results, route.expert_indices)
+    return results
 
 
 @untraced
@@ -175,14 +139,6 @@ def moe_unpermute(
             f"total_zipped_tokens is {int(total_zipped_tokens)}; expected {ids.shape[0]}, the"
             " length of expert_routemap_topk"
         )
-    by_slot, by_expert, indices = map(
-        constant,
-        call("pmd_sparsify_row_map", dense, ids, y, probs, check.expert_count(num_experts)),
-    )
-    weights = None
-    if using_weighted_combine:
-        weights = call("pmd_unpermute_weights", probs, by_expert)[0]
-        if dtype_name(y.dtype) == "float64":
-            weights = weights.astype("float64")
-    tokens = gather(y, by_expert, indices, weights)
-    return tokens, call("pmd_unpermute_weights", probs, by_slot)[0]
+    weighted = check.flag(using_weighted_combine, "using_weighted_combine")
+    rows, _ = check.rows_and_scale(y, "y")
+    return dense_map.unpermute(rows, dense, ids, probs, check.expert_count(num_experts), weighted)

@@ -1,4 +1,4 @@
-"""The main job: tokens to their experts' ranks, ordered for a grouped GEMM."""
+"""`moe_a2a_dispatch`: tokens to their experts' ranks, ordered for a grouped GEMM."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ from typing import cast
 
 from .. import _arguments as check
 from .._arguments import SameRows
-from .._native.ops import call, constant
-from .._paddle import paddle, untraced
+from .._native import ops
+from .._paddle import paddle
+from .._paddle.tracing import untraced
 from ..comm.groups import Group, resolve
-from .exchange import Request, exchange
+from .across_ranks import AcrossRanks
 from .placement import even_placement
+from .request import Request
+from .transports.collective import CollectiveTransport
 
 
 @untraced
@@ -42,20 +45,17 @@ def moe_a2a_dispatch(
         ([[2.0], [3.0], [1.0]], [[1, 1, 0, 1]])
     """
     ranks = resolve(group)
-    if ranks is None:
+    across = None if ranks is None else AcrossRanks(ranks, CollectiveTransport(ranks), False)
+    try:
         rows, scale = check.rows_and_scale(x, "x")
-        ids = check.per_slot(expert_idx, "expert_idx")
-        y, y_scale, counts, _ = call(
-            "pmd_digest_permute", rows, scale, ids, check.expert_count(num_experts)
-        )
-        return cast(SameRows, check.paired(y, y_scale, scale)), constant(counts)
-
-    arrival = exchange(
-        ranks,
-        lambda: Request(
-            *check.rows_and_scale(x, "x"),
-            check.per_slot(expert_idx, "expert_idx"),
-            even_placement(check.expert_count(num_experts), ranks.nranks),
-        ),
-    )
-    return cast(SameRows, arrival.tokens), arrival.unpacked.recv_counts
+        ids, count = check.per_slot(expert_idx, "expert_idx"), check.expert_count(num_experts)
+        placement = even_placement(count, ranks.nranks) if ranks else None
+    except Exception as error:
+        if across:
+            across.guard.refuse(error, along_route=False)
+        raise
+    if across and placement:
+        sent = across.dispatch(Request(rows, scale, ids, placement), None, [])
+        return cast(SameRows, sent.tokens), sent.recv_counts
+    y, y_scale, counts, _ = ops.digest_permute(rows, scale, ids, count)
+    return cast(SameRows, check.paired(y, y_scale, scale)), counts

@@ -1,65 +1,21 @@
-"""Puts a step that uses collectives into autograd, on every rank alike."""
+"""Puts an exchange into autograd, so that every rank runs its backward pass, in the same order.
+
+Each exchange has a dummy result, its tie, which a later exchange takes as an input. That makes an
+idle rank join the earlier one's backward pass, though its experts never touched the tokens.
+"""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import zip_longest
-from typing import Any
 
+from .._native.autograd import Backward, is_freed, record
+from .._native.tensors import empty
+from .._paddle import Tensor as Tie
 from .._paddle import paddle
-from .._paddle.tensors import empty, zeros
 
-Backward = Callable[[Sequence[paddle.Tensor]], Sequence[paddle.Tensor]]
-
-
-class _Alive:
-    """Lives as long as Paddle keeps a step's context, which is until its backward pass."""
-
-
-class Tie:
-    """An extra result of a step. A later step that takes it is sure to pass its backward pass on
-    to the earlier one, even on a rank whose experts never touched the tokens between them."""
-
-    def __init__(self, tensor: paddle.Tensor, alive: _Alive) -> None:
-        self.tensor, self._alive = tensor, weakref.ref(alive)
-
-    def is_spent(self) -> bool:
-        """Whether the step's backward pass has run."""
-        return self._alive() is None
-
-
-class _Step(paddle.autograd.PyLayer):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        results: Callable[[], Sequence[paddle.Tensor]],
-        backward: Backward,
-        alive: _Alive,
-        *inputs: paddle.Tensor,
-    ) -> tuple[paddle.Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        ctx.run, ctx.alive, outputs = backward, alive, tuple(results())
-        ctx.wanted = [not one.stop_gradient for one in inputs]
-        # Non-reentrant `recompute` replays the forward pass, with its collectives, when a saved
-        # tensor is first asked for. An idle rank might otherwise ask for none.
-        ctx.save_for_backward(_token(outputs[0].place))
-        return outputs
-
-    @staticmethod
-    def backward(ctx: Any, *grads: paddle.Tensor | None) -> tuple[paddle.Tensor | None, ...]:
-        ctx.saved_tensor()
-        found = zip_longest(ctx.run(grads[:-1]), ctx.wanted)
-        return tuple(grad if wanted else None for grad, wanted in found)
-
-
-def _token(place: Any) -> paddle.Tensor:
-    return empty([1], paddle.float32, place)
-
-
-# Inside `one_backward_pass`, a list that holds the latest step's tie.
+# Inside `one_backward_pass`, a list that holds the latest exchange's tie.
 _chain: ContextVar[list[Tie] | None] = ContextVar("chain", default=None)
 
 
@@ -91,46 +47,25 @@ def one_backward_pass() -> Iterator[None]:
         _chain.reset(previous)
 
 
-def record(
+def record_exchange(
     inputs: Sequence[paddle.Tensor],
     results: Sequence[paddle.Tensor],
     backward: Backward,
+    saved: Sequence[paddle.Tensor | None] = (),
     after: Tie | None = None,
-    fill: bool = True,
-) -> tuple[Sequence[paddle.Tensor], Tie]:
-    """Make `results`, already computed, depend on `inputs` through `backward`.
-
-    They need a gradient even if no input does, since other ranks wait for this one's part. For
-    the same reason `backward` runs where no gradient came: on zeros, or without `fill` on None.
-    """
-    chain, place = _chain.get(), results[0].place
-    ties = dict.fromkeys([after, *(chain or [])])
-    anchors = [tie.tensor for tie in ties if tie and not tie.is_spent()]
-    if not anchors:
-        anchors = [_token(place)]
-        anchors[0].stop_gradient = False
-    likes = [(one.shape, one.dtype, one.place) for one in results]
-
-    def filled(grads: Sequence[paddle.Tensor]) -> Sequence[paddle.Tensor]:
-        return backward([zeros(*like) if one is None else one for one, like in zip(grads, likes)])
-
-    alive = _Alive()
-    *recorded, knot = _Step.apply(
-        lambda: [*results, _token(place)], filled if fill else backward, alive, *inputs, *anchors
+) -> tuple[list[paddle.Tensor], Tie]:
+    """`record`, for a step whose `backward` the other ranks wait for, even if no gradient came."""
+    chain, dummy = _chain.get(), empty([1], paddle.float32, results[0].place)
+    ties = {id(tie): tie for tie in (after, *(chain or [])) if tie is not None}
+    *recorded, tie = record(
+        [*inputs, *(one for one in ties.values() if not is_freed(one))],
+        [*results, dummy],
+        lambda grads, kept: backward(grads[:-1], kept[:-1]),
+        # Non-reentrant `recompute` replays the forward pass, with its collectives, when a saved
+        # tensor is first asked for. Without the dummy, an idle rank might ask for none.
+        [*saved, dummy],
+        has_hidden_inputs=True,
     )
-    is_alive = weakref.ref(alive)
-
-    def refuse_second_pass(_: paddle.Tensor) -> None:
-        # Paddle frees a PyLayer's context after one pass, and would crash on a second.
-        if is_alive() is None:
-            raise RuntimeError(
-                "backward() already went through this exchange, and Paddle cannot retain its graph."
-                " Sum the losses first, or use paddle.grad."
-            )
-
-    for result in recorded:
-        result.register_hook(refuse_second_pass)
-    tie = Tie(knot, alive)
     if chain is not None:
         chain[:] = [tie]
     return recorded, tie

@@ -1,19 +1,20 @@
-"""What a dispatch returns, and what a transport must do."""
+"""What a dispatch returns."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._arguments import Rows
-from .._native.ops import call
+from .._native import ops
+from .._native.autograd import is_freed
 from .._paddle import paddle
 from .autograd import Tie
-from .exchange import Request, Unpacked
+from .transports.base import Path
 
 
 class Counts(NamedTuple):
@@ -27,43 +28,27 @@ class Counts(NamedTuple):
     """`[E]`: the rank of each expert."""
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Handle:
     """The route of one dispatch. It holds no rows, and its fields are not public."""
 
-    row_map: paddle.Tensor  # [tokens that reached this rank, K]
+    owner: object  # the Dispatcher
+    rank: int
+    leading_shape: list[Any]
+    path: Path
     tokens_per_expert: paddle.Tensor
-    expert_offsets: paddle.Tensor
-    expert_indices: paddle.Tensor
-    recv_counts: paddle.Tensor | None  # None on one rank
     num_dropped: paddle.Tensor
-    weights: paddle.Tensor | None  # as row_map
+    weights: paddle.Tensor | None  # in the shape of the path's row map
     read_counts: Callable[[], Counts]
-    rank: int = 0
-    path: Any = None  # the transport's own
+    recv_counts: paddle.Tensor | None = None  # None on one rank
     tie: Tie | None = None
-    owner: object = None
-    leading_shape: list[Any] = field(default_factory=list)
+    # What gave the weights their history. After its backward pass they are constants.
+    weights_tie: Tie | None = None
 
-    @classmethod
-    def after(cls, request: Request, unpacked: Unpacked, **rest: Any) -> Handle:
-        """The handle of an exchange."""
-        return cls(
-            row_map=unpacked.row_map,
-            tokens_per_expert=unpacked.tokens_per_expert,
-            expert_offsets=unpacked.expert_offsets,
-            expert_indices=unpacked.expert_indices,
-            recv_counts=unpacked.recv_counts,
-            weights=None if request.weights is None else unpacked.weights,
-            **rest,
-        )
-
-
-def live_weights(handle: Handle) -> paddle.Tensor | None:
-    """After the dispatch's backward pass, the weights are constants."""
-    if handle.weights is not None and handle.tie and handle.tie.is_spent():
-        return handle.weights.detach()
-    return handle.weights
+    def live_weights(self) -> paddle.Tensor | None:
+        if self.weights is not None and self.weights_tie is not None and is_freed(self.weights_tie):
+            return self.weights.detach()
+        return self.weights
 
 
 class Dispatched:
@@ -88,8 +73,8 @@ class Dispatched:
     def __init__(self, tokens: Rows, handle: Handle) -> None:
         self.tokens = tokens
         self.tokens_per_expert = handle.tokens_per_expert
-        self.expert_offsets = handle.expert_offsets
-        self.expert_indices = handle.expert_indices
+        self.expert_offsets = handle.path.expert_offsets
+        self.expert_indices = handle.path.expert_indices
         self.num_dropped = handle.num_dropped
         self.handle = handle
         self._weights: paddle.Tensor | None = None
@@ -97,12 +82,12 @@ class Dispatched:
     @property
     def weights(self) -> paddle.Tensor | None:
         """`[N]`, each row's weight and 0 on padding. None if none were given."""
-        weights, handle, rows = live_weights(self.handle), self.handle, self._weights
+        weights, path, rows = self.handle.live_weights(), self.handle.path, self._weights
         if weights is None:
             return None
         # The kept ones may date from `no_grad`, or from before a backward pass freed their graph.
         if rows is None or rows.stop_gradient != weights.stop_gradient:
-            rows = call("pmd_permute_weights", weights, handle.row_map, handle.expert_indices)[0]
+            rows = ops.permute_weights(weights, path.row_map, path.expert_indices)
         self._weights = rows
         return rows
 
@@ -128,20 +113,3 @@ class Dispatched:
         too many rows, or a lost rank. The collective transport has raised those already."""
         if paddle.in_dynamic_mode():
             self.handle.read_counts()
-
-
-class Transport(Protocol):
-    """`Dispatcher`'s calls, on rows that are flat."""
-
-    def dispatch(self, make_request: Callable[[], Request]) -> Dispatched:
-        """The other ranks are waiting, so they must be told if `make_request` raises."""
-
-    def dispatch_again(
-        self, x: paddle.Tensor, scale: paddle.Tensor | None, handle: Handle
-    ) -> Dispatched: ...
-
-    def combine(
-        self, y: Rows, handle: Handle, weights: paddle.Tensor | None, float8_format: str | None
-    ) -> paddle.Tensor: ...
-
-    def close(self) -> None: ...

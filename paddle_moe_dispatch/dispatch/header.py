@@ -1,7 +1,7 @@
-"""What ranks tell each other before rows move: their counts, their terms, or a refusal.
+"""What ranks tell each other before rows move: their counts, and the terms of the call.
 
-The layout is that of `Header` in csrc/kernels/exchange/exchange.h. Every rank reads the same
-table and so raises the same error, which leaves the group in step.
+A header is a record of comm/agreement.py, laid out as `Header` in csrc/kernels/exchange/exchange.h.
+Unless something is wrong, reading them takes the same few NumPy calls for any number of ranks.
 """
 
 from __future__ import annotations
@@ -9,18 +9,17 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .._arguments import MAX_EXPERTS
+from .._arguments import MAX_ROWS
 from .._paddle import dtype_name, paddle
+from ..comm import agreement
+from ..comm.agreement import Words
 from ..ops.route import invalid_id_message
+from .placement import Placement
 
 _NUM_DROPPED = 21
 _STATUS = slice(22, 32)
-_COUNTS = 32
-_TOKENS = _COUNTS + MAX_EXPERTS
-
-_ERRORS = (ValueError, TypeError, RuntimeError)
+_NUM_INVALID = 26
 _DTYPES = (
     *("none", "bool", "uint8", "int8", "int16", "int32", "int64", "uint16", "uint32", "uint64"),
     *("float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"),
@@ -29,105 +28,126 @@ _DTYPES = (
 
 
 class Terms(NamedTuple):
-    """The header's first words. Dtypes are given by `dtype_code`. The eight after `refusal` are
-    those of `_SHARED_TERMS`, which the peer transport's barrier compares by position."""
+    """A header's first words. The peer transport's barrier compares the ten from `call` on."""
 
-    refusal: int  # 0, or one more than the error's index in _ERRORS
-    num_experts: int
-    hidden: int
-    top_k: int
-    dtype: int
-    scale_dtype: int
-    scale_width: int
-    weights_dtype: int
-    placement: int  # a checksum
-    padding_alignment: int
-    grad_enabled: int
-    x_needs_grad: int
-    weights_need_grad: int
+    refusal: int = 0
+    call: int = 0  # by `agreement.label`, as is the name
+    name: int = 0
+    num_experts: int = 0
+    hidden: int = 0
+    top_k: int = 0
+    dtype: int = 0  # by `dtype_code`, as are the other dtypes
+    scale_dtype: int = 0
+    scale_width: int = 0
+    weights_dtype: int = 0
+    placement: int = 0  # a checksum, as is the route
+    route: int = 0
+    padding_alignment: int = 0
+    grad_enabled: int = 0
+    x_needs_grad: int = 0
+    weights_need_grad: int = 0
 
 
-_SHARED_TERMS = {
+_AT = Terms(*range(len(Terms._fields)))  # each term's position
+_SHARED = slice(_AT.name, _AT.route + 1)
+_MEANINGS = {
+    "name": "the layer or Dispatcher that is called",
     "num_experts": "num_experts",
-    "hidden": "the hidden size of x",
+    "hidden": "the hidden size of {rows}",
     "top_k": "the number of slots in expert_idx",
-    "dtype": "the dtype of x",
+    "dtype": "the dtype of {rows}",
     "scale_dtype": "the dtype of the scales",
     "scale_width": "the number of scales per token",
     "weights_dtype": "the dtype of weights",
     "placement": "the checksum of placement",
+    "route": "the checksum of the handle's route",
 }
 
+DISPATCH, SEND, COMBINE = map(agreement.label, ("dispatch", "dispatch(handle=)", "combine"))
 
-def dtype_code(tensor: paddle.Tensor | None) -> int:
-    name = "none" if tensor is None else dtype_name(tensor.dtype)
+
+def dtype_code(dtype: object) -> int:
+    name = "none" if dtype is None else dtype_name(dtype)
     if name not in _DTYPES:
         raise TypeError(f"tensors of dtype {name} cannot be exchanged")
     return _DTYPES.index(name)
 
 
-def refusal(error: Exception, num_ranks: int) -> NDArray[np.int32]:
-    """A header that holds the error's text in place of the counts."""
-    header = np.zeros(_TOKENS + num_ranks, np.int32)
-    kinds = (index for index, kind in enumerate(_ERRORS) if isinstance(error, kind))
-    header[0] = 1 + next(kinds, _ERRORS.index(RuntimeError))
-    text = (str(error).strip() or type(error).__name__).encode(errors="replace")[: 4 * MAX_EXPERTS]
-    header[_COUNTS:_TOKENS].view(np.uint8)[: len(text)] = np.frombuffer(text, np.uint8)
-    return header
+def width(tensor: paddle.Tensor | None) -> int:
+    return min(tensor.shape[1], MAX_ROWS) if tensor is not None and tensor.ndim == 2 else 1
+
+
+def row_terms(call: int, name: str, x: paddle.Tensor, scale: paddle.Tensor | None) -> Terms:
+    """The terms of a call that sends these rows."""
+    return Terms(
+        call=call,
+        name=agreement.label(name),
+        hidden=width(x),
+        dtype=dtype_code(x.dtype),
+        scale_dtype=dtype_code(None if scale is None else scale.dtype),
+        scale_width=width(scale),
+    )
+
+
+def require_agreement(table: Words) -> None:
+    """Raise unless the ranks' headers, a row each, have the same shared terms."""
+    if (table[:, _SHARED] == table[0, _SHARED]).all():
+        return
+    rows = "y" if table[0, _AT.call] == COMBINE else "x"
+    for field, meaning in _MEANINGS.items():
+        values = table[:, getattr(_AT, field)].tolist()
+        if field.endswith("dtype"):
+            values = [_DTYPES[code] for code in values]
+        elif field == "name":
+            values = [repr(agreement.text_of(word)) for word in values]
+        agreement.require_same(meaning.format(rows=rows), values)
 
 
 class Headers:
-    """Every rank's header, on the host. Making one raises if the exchange cannot go on."""
+    """Every rank's header of a dispatch, on the host. Making one raises if it cannot go on.
 
-    def __init__(self, words: NDArray[np.int32], num_ranks: int) -> None:
-        self._table = words.reshape(num_ranks, -1)
-        self.terms = [Terms(*row) for row in self._table[:, : len(Terms._fields)].tolist()]
-        self._raise_refusals()
-        self._require_agreement()
-        self.slots: NDArray[np.int32] = self._table[
-            :, _COUNTS : _COUNTS + self.terms[0].num_experts
-        ]
-        """`[source rank, expert]`"""
-        self.tokens: NDArray[np.int32] = self._table[:, _TOKENS:]
-        """`[source rank, destination rank]`"""
-        self.dropped: NDArray[np.int32] = self._table[:, _NUM_DROPPED]
-        self.x_needs_grad = any(terms.x_needs_grad for terms in self.terms)
-        self.weights_need_grad = any(terms.weights_need_grad for terms in self.terms)
-        if self.x_needs_grad or self.weights_need_grad:
-            self._require_autograd()
+    Attributes:
+        slots: `[source rank, expert]`.
+        tokens: `[source rank, destination rank]`.
+        dropped: by source rank.
+        rows: each rank's N.
+        x_needs_grad, weights_need_grad: on any rank.
+    """
 
-    def _raise_refusals(self) -> None:
-        statuses = np.ascontiguousarray(self._table[:, _STATUS]).view(np.int64).tolist()
-        found: list[tuple[type[Exception], str]] = []
-        for rank, terms in enumerate(self.terms):
-            if terms.refusal:
-                text = self._table[rank, _COUNTS:_TOKENS].tobytes().rstrip(b"\0")
-                found.append(
-                    (_ERRORS[terms.refusal - 1], f"rank {rank}: {text.decode(errors='replace')}")
-                )
-            elif problem := invalid_id_message(statuses[rank], terms.top_k, terms.num_experts):
-                found.append((ValueError, f"rank {rank}: {problem}"))
-        if found:
-            raise found[0][0]("\n".join(text for _, text in found))
-
-    def _require_agreement(self) -> None:
-        for field, meaning in _SHARED_TERMS.items():
-            values = [getattr(terms, field) for terms in self.terms]
-            usual = max(dict.fromkeys(values), key=values.count)
-            if values.count(usual) == len(values):
-                continue
-            odd = next(rank for rank, value in enumerate(values) if value != usual)
-            shown = [_DTYPES[value] for value in values] if field.endswith("dtype") else values
-            first = values.index(usual)
+    def __init__(self, words: Words, placement: Placement) -> None:
+        table = words.reshape(placement.num_ranks, -1)
+        agreement.raise_unless_in_step(table)
+        if table[:, _NUM_INVALID].any():
+            raise ValueError(_invalid_ids(table))
+        require_agreement(table)
+        self.slots = table[:, agreement.BODY][:, : placement.num_experts]
+        self.tokens = table[:, agreement.BODY.stop :]
+        self.dropped = table[:, _NUM_DROPPED]
+        needs = table[:, _AT.x_needs_grad : _AT.weights_need_grad + 1].any(axis=0)
+        self.x_needs_grad, self.weights_need_grad = map(bool, np.ravel(needs))
+        if needs.any() and not table[:, _AT.grad_enabled].all():
             raise ValueError(
-                f"ranks disagree on {meaning}: rank {odd} has {shown[odd]} and rank {first} has"
-                f" {shown[first]}"
+                f"rank {table[:, _AT.grad_enabled].argmin()} runs under no_grad while another rank"
+                " needs gradients, whose backward pass would wait for it forever"
             )
 
-    def _require_autograd(self) -> None:
-        for rank, terms in enumerate(self.terms):
-            if not terms.grad_enabled:
+        # All ranks check every rank's size, so that all raise if one is too large.
+        alignments = table[:, _AT.padding_alignment][placement.owners]
+        padded = -(-self.slots.sum(axis=0, dtype=np.int64) // alignments) * alignments
+        self.rows = np.bincount(placement.owners, padded, placement.num_ranks).astype(np.int64)
+        slots = self.tokens.sum(axis=0, dtype=np.int64) * table[0, _AT.top_k]
+        for counts, what in ((self.rows, "rows"), (slots, "slots")):
+            if counts.max() > MAX_ROWS:
                 raise ValueError(
-                    f"rank {rank} runs under no_grad while another rank needs gradients, whose"
-                    " backward pass would wait for it forever"
+                    f"rank {counts.argmax()} would receive {counts.max()} {what};"
+                    " expected fewer than 2^31"
                 )
+
+
+def _invalid_ids(table: Words) -> str:
+    statuses = np.ascontiguousarray(table[:, _STATUS]).view(np.int64).tolist()
+    problems = (
+        invalid_id_message(status, header[_AT.top_k], header[_AT.num_experts])
+        for status, header in zip(statuses, table)
+    )
+    return agreement.by_rank({rank: text for rank, text in enumerate(problems) if text})

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._arguments import MAX_EXPERTS, expert_count, integer
+from .._native.tensors import upload
 from .._paddle import paddle
-from .._paddle.tensors import upload
 
 
 class Placement:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from .. import _arguments as check
-from .._paddle import keep_random_state, paddle, untraced, without_amp
-from .._paddle.tensors import zeros
+from .._native.tensors import zeros
+from .._paddle import keep_random_state, paddle, without_amp
+from .._paddle.tracing import untraced
 from ..dispatch.handle import Dispatched
-from .gradients import attach_zeros
+from .gradients import attach
 
 
 class SwiGLU(paddle.nn.Layer):
@@ -65,14 +66,17 @@ def make_experts(
     return experts
 
 
+@untraced
 def run_experts(
     experts: Sequence[paddle.nn.Layer], sent: Dispatched, alignment: int
 ) -> paddle.Tensor:
     """Each expert's output on its rows, in the shape and dtype of `sent.tokens`.
 
-    A rank with no rows cannot learn what dtype its peers' experts give under AMP, so all ranks
+    A rank with no rows cannot learn what dtype other ranks' experts give under AMP, so all ranks
     return the tokens' own.
     """
+    if not paddle.in_dynamic_mode():
+        return _trace_experts(experts, sent)
     tokens: paddle.Tensor = sent.tokens
     sizes = [-(-count // alignment) * alignment for count in sent.tokens_per_expert_list]
     busy = [(expert, size) for expert, size in zip(experts, sizes) if size]
@@ -81,30 +85,29 @@ def run_experts(
     if not busy:
         filler = zeros([max(num_rows, 1), width], tokens.dtype, tokens.place)
         with without_amp():
-            return attach_zeros(filler, idle)[:num_rows]
+            return attach(filler, idle, 0.0)[:num_rows]
     spare = num_rows - sum(sizes)  # a transport may fix the number of rows
     with without_amp():
         chunks = paddle.split(tokens, [size for _, size in busy] + [spare] * (spare > 0))
     outputs = [_run(expert, chunk) for (expert, _), chunk in zip(busy, chunks)]
-    shortest = min(range(len(busy)), key=lambda i: busy[i][1])
     if spare:
         outputs.append(paddle.zeros([spare, width], tokens.dtype))
     with without_amp():
-        outputs[shortest] = attach_zeros(outputs[shortest], idle)
+        outputs[0] = attach(outputs[0], idle, 0.0)
         return paddle.concat(outputs)
 
 
 def _run(expert: paddle.nn.Layer, rows: paddle.Tensor) -> paddle.Tensor:
     output = expert(rows)
-    if list(output.shape) != list(rows.shape):
+    fits = [found == size or -1 in (found, size) for found, size in zip(output.shape, rows.shape)]
+    if output.ndim != 2 or not all(fits):
         raise ValueError(
             f"an expert gave shape {list(output.shape)}; expected its input's, {list(rows.shape)}"
         )
     return output if output.dtype == rows.dtype else output.astype(rows.dtype)
 
 
-@untraced
-def trace_experts(experts: Sequence[paddle.nn.Layer], sent: Dispatched) -> paddle.Tensor:
+def _trace_experts(experts: Sequence[paddle.nn.Layer], sent: Dispatched) -> paddle.Tensor:
     """`run_experts` in a static program, where only the device knows the counts.
 
     Paddle's kernels fail on no rows, so each expert takes one row too many, which is then dropped.
@@ -115,6 +118,6 @@ def trace_experts(experts: Sequence[paddle.nn.Layer], sent: Dispatched) -> paddl
     outputs = []
     for i, expert in enumerate(experts):
         chunk = paddle.slice(rows, [0], offsets[i : i + 1], offsets[i + 1 : i + 2] + 1)
-        outputs.append(expert(chunk.reshape([-1, tokens.shape[1]])))
+        outputs.append(_run(expert, chunk.reshape([-1, tokens.shape[1]])))
     positions = paddle.arange(paddle.shape(tokens)[0], dtype="int32")
     return paddle.gather(paddle.concat(outputs), positions + sent.expert_indices.clip(min=0))

@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
-
-import numpy as np
+from typing import Any
 
 from .. import _arguments as check
-from .._paddle import paddle, untraced
-from .._paddle.tensors import read, upload
-from ..comm.groups import Group, dist, resolve
-from ..dispatch.dispatcher import Dispatcher
+from .._paddle import paddle
+from .._paddle.tracing import untraced
+from ..comm.groups import Group, resolve, this_rank_alone
+from ..dispatch.dispatcher import PEER_OPTIONS, Dispatcher
 from ..dispatch.handle import Counts
-from ..training import parallel
-from .experts import SwiGLU, make_experts, run_experts, trace_experts
-from .gradients import attach, attach_zeros, zeros_after
-from .options import even_share, number
-from .router import ExpertChoiceRouter, TopKRouter
+from ..ops.shapes import reshape, shape_of, zeros_after
+from ..training import balancing, groups
+from .experts import SwiGLU, make_experts, run_experts
+from .gradients import attach
+from .router import ExpertChoiceRouter, TopKRouter, even_share
 
 _ROUTER_OPTIONS = (
     *("score", "renormalize", "selection_bias", "routed_scale"),
     *("num_groups", "top_groups", "group_score", "aux_loss_per_sequence"),
 )
+_DISPATCHER_OPTIONS = ("padding_alignment", "always_check", *PEER_OPTIONS)
+# What the configs of published models call our options.
+_CONFIG_NAMES = {
+    "norm_topk_prob": "renormalize",
+    "scoring_func": "score",
+    "routed_scaling_factor": "routed_scale",
+    "n_group": "num_groups",
+    "topk_group": "top_groups",
+}
 
 
 class MoELayer(paddle.nn.Layer):
@@ -52,7 +59,8 @@ class MoELayer(paddle.nn.Layer):
         experts: your own: a function from an expert's id to a layer that maps each row of `[n, H]`
             to a row of `[n, H]`. It is called for this rank's experts only.
         transport: as for `Dispatcher`.
-        options: the keywords of `TopKRouter`. Any other goes to `Dispatcher`.
+        options: the keywords of `TopKRouter` and `Dispatcher`. Here `always_check` is on by
+            default, so that an expert that raises on one rank raises on all.
 
     Returns:
         When called on `[..., H]`: `[..., H]`. A second argument, `seq_lens`, goes to the router.
@@ -93,10 +101,14 @@ class MoELayer(paddle.nn.Layer):
         **options: Any,
     ) -> None:
         super().__init__()
+        known = (*_ROUTER_OPTIONS, *_DISPATCHER_OPTIONS)
+        check.known_options(options, known, "MoELayer", _CONFIG_NAMES)
+        expert_parallel = check.flag(expert_parallel, "expert_parallel")
+        expert_choice = check.flag(expert_choice, "expert_choice")
         self.hidden_size = check.integer(hidden_size, "hidden_size", 1)
         self.num_experts = check.expert_count(num_experts)
         self.top_k = check.integer(top_k, "top_k", 1, self.num_experts)
-        self.aux_loss_weight = number(aux_loss_weight, "aux_loss_weight", allow_zero=True)
+        self.aux_loss_weight = check.number(aux_loss_weight, "aux_loss_weight", allow_zero=True)
         shared_size = check.integer(shared_intermediate_size, "shared_intermediate_size", 0)
         if experts is None:
             check.integer(intermediate_size, "intermediate_size", 1)
@@ -114,26 +126,31 @@ class MoELayer(paddle.nn.Layer):
 
         self.group = resolve(group) if expert_parallel else None
         if self.group:
-            parallel.refuse_sharding_v1()
-        self.replica_group: Group = self.group and (
-            replica_group or parallel.replicas_of(self.group)
-        )
+            groups.refuse_sharding_v1()
+        self.replica_group: Group = self.group and groups.replicas_of(self.group, replica_group)
         self.dispatcher = Dispatcher(
             num_experts,
-            self.group or parallel.this_rank_alone(),
+            self.group or this_rank_alone(),
             placement=placement if expert_parallel else None,
             transport=transport,
-            **options,
+            **{"always_check": True} | options,
         )
         self.experts = make_experts(
             experts or (lambda _: SwiGLU(hidden_size, intermediate_size)),
             self.dispatcher.local_experts,
         )
-        if self.group:
-            parallel.mark_experts(self.experts, self.replica_group)
+        self._mark_experts()
         self.shared_experts = SwiGLU(hidden_size, shared_size) if shared_size else None
         self.counts: Counts | None = None
         self._latest: dict[str, paddle.Tensor] = {}  # a tensor attribute would become a buffer
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._mark_experts()  # Paddle's copy of a parameter leaves the marks out
+
+    def _mark_experts(self) -> None:
+        if self.group:
+            groups.mark_experts(self.experts, self.replica_group)
 
     @property
     def aux_loss(self) -> paddle.Tensor | None:
@@ -146,6 +163,7 @@ class MoELayer(paddle.nn.Layer):
                 raise TypeError(f"router is of type {type(own).__name__}; expected a layer")
             if unused := [*routing, *["expert_choice"] * expert_choice]:
                 raise ValueError(f"{unused[0]} has no effect on your own router")
+            self._require_fit(own)
             return own
         if not expert_choice:
             return TopKRouter(*sizes, **routing)
@@ -154,26 +172,35 @@ class MoELayer(paddle.nn.Layer):
             raise ValueError(f"{[*unused, 'aux_loss_weight'][0]} has no effect with expert_choice")
         return ExpertChoiceRouter(*sizes, **routing)
 
+    def _require_fit(self, router: Any) -> None:
+        """Compare the sizes that a router of the user's own declares with the layer's."""
+        sizes = {"num_experts": self.num_experts}
+        if isinstance(router, (TopKRouter, ExpertChoiceRouter)):
+            sizes["hidden_size"] = self.hidden_size
+            if self.capacity_factor:  # the only use of the layer's top_k
+                sizes["top_k"] = self.top_k
+        for name, expected in sizes.items():
+            found = getattr(router, name, None)
+            if isinstance(found, int) and found != expected:
+                raise ValueError(f"router has {name} {found}; expected the layer's, {expected}")
+
     @untraced
     def forward(self, x: paddle.Tensor, seq_lens: Any = None) -> paddle.Tensor:
-        if not paddle.in_dynamic_mode():
-            return self._trace(x, seq_lens)
-        try:
-            shape = self._checked_shape(x, seq_lens)
+        dispatcher = self.dispatcher
+        with dispatcher.guard():
+            self._check_call(x, seq_lens)
             rows, expert_idx, weights, shared = self._before_dispatch(x, seq_lens)
-        except Exception as error:
-            self._raise_on_every_rank(error)
-        sent = self.dispatcher.dispatch(rows, expert_idx, weights, **self._limit(weights))
-        self.counts = sent.counts
-        y = run_experts(list(self.experts.values()), sent, self.dispatcher._alignment)
-        out = self.dispatcher.combine(y, sent.handle)
+        sent = dispatcher.dispatch(rows, expert_idx, weights, **self._limit(weights))
+        if paddle.in_dynamic_mode():
+            self.counts = sent.counts
+        with dispatcher.guard(sent.handle):
+            y = run_experts(list(self.experts.values()), sent, dispatcher.padding_alignment)
+        out = dispatcher.combine(y, sent.handle)
         if shared is not None:
             out = out + shared.astype(out.dtype)
-        if 0 in shape:
-            return zeros_after(out, shape)
-        return out if len(shape) == 2 else out.reshape(shape)
+        return reshape(out, shape_of(x))
 
-    def _checked_shape(self, x: paddle.Tensor, seq_lens: Any) -> list[int]:
+    def _check_call(self, x: paddle.Tensor, seq_lens: Any) -> None:
         shape = list(check.tensor(x, "x").shape)
         if len(shape) < 2 or shape[-1] != self.hidden_size:
             raise ValueError(
@@ -181,16 +208,11 @@ class MoELayer(paddle.nn.Layer):
             )
         if seq_lens is not None and isinstance(self.router, TopKRouter):
             raise ValueError("seq_lens needs expert_choice, or a router of your own that takes it")
-        return shape
-
-    def _raise_on_every_rank(self, error: Exception) -> NoReturn:
-        """The other ranks are waiting in their dispatch, which passes a refusal on."""
-
-        def refuse() -> NoReturn:
-            raise error
-
-        self.dispatcher._transport.dispatch(refuse)
-        raise error
+        is_traced = not paddle.in_dynamic_mode()
+        if is_traced and self.training and (self.aux_loss_weight or self.capacity_factor):
+            raise RuntimeError(
+                "aux_loss_weight and capacity_factor cannot be traced; call eval() before exporting"
+            )
 
     def _route(self, x: paddle.Tensor, seq_lens: Any) -> tuple[Any, Any, Any]:
         routed = self.router(x) if seq_lens is None else self.router(x, seq_lens)
@@ -214,32 +236,18 @@ class MoELayer(paddle.nn.Layer):
         expert_idx, weights, aux_loss = self._route(x, seq_lens)
         if is_filler:
             expert_idx = paddle.full_like(expert_idx, -1)
-        if aux_loss is not None:
+        if aux_loss is not None and paddle.in_dynamic_mode():
             self._latest["aux_loss"] = aux_loss.detach()
             if self.aux_loss_weight:
-                weights = attach(weights, aux_loss, 0.0 if is_filler else self.aux_loss_weight)
+                weights = attach(weights, [aux_loss], 0.0 if is_filler else self.aux_loss_weight)
         elif self.aux_loss_weight and self.training:
             raise ValueError("aux_loss_weight is set, but the router gave no aux_loss")
         shared = None if self.shared_experts is None else self.shared_experts(rows)
-        if shared is not None and self.group:
+        if shared is not None and self.group and paddle.in_dynamic_mode():
             # Hold its backward pass until the exchange's is over. Otherwise DataParallel's
             # all-reduce comes before the exchange on one rank and after it on another.
-            weights = attach_zeros(weights, [shared])
+            weights = attach(weights, [shared], 0.0)
         return rows, expert_idx, weights, shared
-
-    def _trace(self, x: paddle.Tensor, seq_lens: Any) -> paddle.Tensor:
-        shape = self._checked_shape(x, seq_lens)
-        if self.training and (self.aux_loss_weight or self.capacity_factor):
-            raise RuntimeError(
-                "aux_loss_weight and capacity_factor cannot be traced; call eval() before exporting"
-            )
-        rows = x.reshape([-1, self.hidden_size])
-        expert_idx, weights, _ = self._route(x, seq_lens)
-        sent = self.dispatcher.dispatch(rows, expert_idx, weights, **self._limit(weights))
-        out = self.dispatcher.combine(trace_experts(list(self.experts.values()), sent), sent.handle)
-        if self.shared_experts is not None:
-            out = out + self.shared_experts(rows)
-        return out.reshape([paddle.shape(x)[i] if n < 0 else n for i, n in enumerate(shape)])
 
     def _limit(self, weights: paddle.Tensor) -> dict[str, Any]:
         capacity = self.capacity
@@ -255,15 +263,10 @@ class MoELayer(paddle.nn.Layer):
             rate: the bias of each expert that got fewer slots than the mean in the latest call,
                 over all ranks, rises by this, and that of each that got more falls by it.
         """
-        rate, bias = number(rate, "rate"), getattr(self.router, "selection_bias", None)
+        rate, bias = check.number(rate, "rate"), getattr(self.router, "selection_bias", None)
         if bias is None or self.counts is None:
             raise ValueError("update_selection_bias needs selection_bias=True and a call before it")
-        slots = self.counts.slots.sum(axis=0, dtype=np.int64)
-        if self.dispatcher.num_ranks < parallel.world_size():
-            total = upload(slots, bias.place)
-            dist.all_reduce(total)
-            slots = read(total)
-        bias.set_value(bias + paddle.to_tensor(rate * np.sign(slots.mean() - slots), bias.dtype))
+        balancing.update_selection_bias(bias, self.counts, rate)
 
 
 def _capacity_options(capacity: int | None, capacity_factor: float | None) -> dict[str, Any]:
@@ -272,7 +275,7 @@ def _capacity_options(capacity: int | None, capacity_factor: float | None) -> di
     if capacity is not None:
         return {"capacity": check.integer(capacity, "capacity", 0)}
     if capacity_factor is not None:
-        return {"capacity_factor": number(capacity_factor, "capacity_factor")}
+        return {"capacity_factor": check.number(capacity_factor, "capacity_factor")}
     return {}
 
 
@@ -291,5 +294,5 @@ def moe_layers(model: paddle.nn.Layer) -> dict[str, MoELayer]:
         >>> list(pmd.moe_layers(model))
         ['1']
     """
-    layers = parallel.unwrap_model(model).named_sublayers(include_self=True)
+    layers = groups.unwrap_model(model).named_sublayers(include_self=True)
     return {path: layer for path, layer in layers if isinstance(layer, MoELayer)}

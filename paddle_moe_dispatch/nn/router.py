@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from .. import _arguments as check
-from .._paddle import paddle, untraced, without_amp
+from .._arguments import flag, number
+from .._paddle import paddle, without_amp
+from .._paddle.fleet import keep_full_precision
+from .._paddle.tracing import untraced
 from ..ops.expert_choice import expert_choice_route
-from .options import even_share, number
 
 F = paddle.nn.functional
 
@@ -17,9 +20,10 @@ class _Gate(paddle.nn.Layer):
         super().__init__()
         self.num_experts = check.expert_count(num_experts)
         self.top_k = check.integer(top_k, "top_k", 1, self.num_experts)
-        shape = [check.integer(hidden_size, "hidden_size", 1), self.num_experts]
+        self.hidden_size = check.integer(hidden_size, "hidden_size", 1)
+        shape = [self.hidden_size, self.num_experts]
         self.weight = self.create_parameter(shape, dtype=paddle.get_default_dtype())
-        self._cast_to_low_precision = False  # read by paddle.amp.decorate
+        keep_full_precision(self)
 
     def _logits(self, x: paddle.Tensor) -> paddle.Tensor:
         """Half precision ties too many scores, so they are float32 at least."""
@@ -76,7 +80,8 @@ class TopKRouter(_Gate):
         super().__init__(hidden_size, num_experts, top_k)
         self.score = check.one_of(score, "score", "softmax", "sigmoid")
         self.group_score = check.one_of(group_score, "group_score", "top2", "max")
-        self.renormalize, self.aux_loss_per_sequence = renormalize, aux_loss_per_sequence
+        self.renormalize = flag(renormalize, "renormalize")
+        self.aux_loss_per_sequence = flag(aux_loss_per_sequence, "aux_loss_per_sequence")
         self.routed_scale = number(routed_scale, "routed_scale")
         self.num_groups = check.integer(num_groups, "num_groups", 1, num_experts)
         if num_experts % num_groups:
@@ -85,7 +90,11 @@ class TopKRouter(_Gate):
         self.top_groups = check.integer(top_groups, "top_groups", 1, num_groups)
         if top_k > (reachable := top_groups * num_experts // num_groups):
             raise ValueError(f"top_k is {top_k}; expected at most the {reachable} in top_groups")
-        bias = paddle.zeros([num_experts], "float32") if selection_bias else None
+        bias = (
+            paddle.zeros([num_experts], "float32")
+            if flag(selection_bias, "selection_bias")
+            else None
+        )
         self.register_buffer("selection_bias", bias)
 
     @untraced
@@ -178,6 +187,11 @@ class ExpertChoiceRouter(_Gate):
         logits = logits.unsqueeze(0) if x.ndim == 2 else logits.flatten(0, x.ndim - 3)
         expert_idx, weights = expert_choice_route(logits, capacity, seq_lens)
         return expert_idx, weights if self.routed_scale == 1 else weights * self.routed_scale
+
+
+def even_share(factor: float, num_tokens: int, top_k: int, num_experts: int) -> int:
+    """`factor` times the slots that an expert gets under even routing, rounded up."""
+    return math.ceil(round(factor * num_tokens * top_k / num_experts, 6))
 
 
 def _shares(values: paddle.Tensor) -> paddle.Tensor:

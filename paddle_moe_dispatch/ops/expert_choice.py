@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from .. import _arguments as check
-from .._native.ops import call, constant
-from .._paddle import paddle, untraced
-from .._paddle.tensors import tensor_beside
+from .._native import ops
+from .._native.tensors import tensor_beside
+from .._paddle import paddle
+from .._paddle.tracing import untraced
 
 
 @untraced
@@ -44,10 +45,9 @@ def expert_choice_route(
     if isinstance(seq_lens, (list, tuple)):
         lengths = [check.integer(n, f"seq_lens[{b}]", 0) for b, n in enumerate(seq_lens)]
         seq_lens = tensor_beside(np.array(lengths, np.int64), logits)
-    expert_idx, weights = call(
-        "pmd_expert_choice",
+    expert_idx, weights = ops.expert_choice(
         logits,
         check.optional_tensor(seq_lens, "seq_lens"),
         check.integer(capacity, "capacity", 0),
     )
-    return constant(expert_idx), weights
+    return expert_idx, weights

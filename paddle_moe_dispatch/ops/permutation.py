@@ -6,8 +6,9 @@ from typing import Any, cast
 
 from .. import _arguments as check
 from .._arguments import Rows, SameRows
-from .._native.ops import call
-from .._paddle import HAS_FLOAT8, dtype_name, inputs_for_backward, operator_call, paddle, untraced
+from .._native import ops
+from .._paddle import HAS_FLOAT8, dtype_name, paddle
+from .._paddle.tracing import untraced
 from .route import Route
 
 
@@ -38,7 +39,7 @@ def permute(x: SameRows, route: Route) -> SameRows:
         [[2.0], [0.0], [1.0], [3.0]]
     """
     rows, scale = check.rows_and_scale(x, "x")
-    y, y_scale = call("pmd_permute", rows, scale, _route(route).row_map, route.expert_indices)
+    y, y_scale = ops.permute(rows, scale, _route(route).row_map, route.expert_indices)
     return cast(SameRows, check.paired(y, y_scale, scale))
 
 
@@ -60,7 +61,7 @@ def permute_weights(weights: paddle.Tensor, route: Route) -> paddle.Tensor:
         [0.25, 0.0, 0.5, 1.0]
     """
     weights = check.tensor(weights, "weights")
-    return call("pmd_permute_weights", weights, _route(route).row_map, route.expert_indices)[0]
+    return ops.permute_weights(weights, _route(route).row_map, route.expert_indices)
 
 
 @untraced
@@ -99,16 +100,17 @@ def unpermute(
         >>> pmd.unpermute(y, route, paddle.to_tensor([[0.5, 0.25], [1.0, 9.0]])).tolist()
         [[17.5], [20.0]]
     """
-    return gather(
-        y,
-        _route(route).row_map,
-        route.expert_indices,
+    row_map, indices = _route(route).row_map, route.expert_indices
+    rows, scale = check.rows_and_scale(y, "y")
+    weights, float8 = (
         check.optional_tensor(weights, "weights"),
-        offsets=None if bias is None else route.expert_offsets,
-        bias=check.optional_tensor(bias, "bias"),
-        residual=check.optional_tensor(residual, "residual"),
-        float8_format=float8_format,
+        float8_attribute(rows, float8_format),
     )
+    if bias is None and residual is None:
+        return sum_rows(rows, scale, weights, float8, row_map, indices)
+    offsets = None if bias is None else route.expert_offsets
+    extras = check.optional_tensor(bias, "bias"), check.optional_tensor(residual, "residual")
+    return ops.unpermute(rows, scale, row_map, indices, offsets, weights, *extras, float8)
 
 
 def float8_attribute(rows: paddle.Tensor, float8_format: str | None) -> str:
@@ -118,28 +120,15 @@ def float8_attribute(rows: paddle.Tensor, float8_format: str | None) -> str:
     return "e4m3" if not HAS_FLOAT8 and dtype_name(rows.dtype) == "uint8" else ""
 
 
-def gather(
-    y: Rows,
+def sum_rows(
+    rows: paddle.Tensor,
+    scale: paddle.Tensor | None,
+    weights: paddle.Tensor | None,
+    float8: str,
     row_map: paddle.Tensor,
     indices: paddle.Tensor,
-    weights: paddle.Tensor | None,
-    *,
-    offsets: paddle.Tensor | None = None,
-    bias: paddle.Tensor | None = None,
-    residual: paddle.Tensor | None = None,
-    float8_format: str | None = None,
 ) -> paddle.Tensor:
-    """`unpermute`, for callers that hold a row map and no `Route`."""
-    rows, scale = check.rows_and_scale(y, "y")
-    float8_format = float8_attribute(rows, float8_format)
-    is_plain = weights is None and bias is None and residual is None and scale is None
-    if is_plain and not float8_format and check.can_have_gradient(rows):
-        return call("pmd_sum_rows", rows, row_map, indices)[0]
-    inputs = [rows, scale, row_map, indices, offsets, weights, bias, residual]
-    return _call_unpermute(inputs, float8_format)
-
-
-@operator_call
-def _call_unpermute(inputs: list[Any], float8_format: str) -> paddle.Tensor:
-    inputs = inputs_for_backward(inputs, differentiable=(0, 5, 6, 7))
-    return call("pmd_unpermute", *inputs, float8_format)[0]
+    """`unpermute`, for callers that have checked their arguments and hold no `Route`."""
+    if weights is None and scale is None and not float8 and check.can_have_gradient(rows):
+        return ops.sum_rows(rows, row_map, indices)
+    return ops.unpermute(rows, scale, row_map, indices, None, weights, None, None, float8)

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .. import _arguments as check
-from .._native.ops import call, constant
-from .._paddle import paddle, untraced
-from .._paddle.tensors import read
+from .._native import ops
+from .._native.tensors import read
+from .._paddle import paddle
+from .._paddle.tracing import untraced
 
 
 @dataclass(eq=False)
@@ -106,18 +107,17 @@ def routemap_digest(
         >>> route.expert_indices.tolist()
         [0, 0, 0, -1, 2, 2]
     """
-    parts = call(
-        "pmd_routemap_digest",
+    parts = ops.routemap_digest(
         check.per_slot(expert_idx, "expert_idx"),
         check.optional_tensor(priority, "priority"),
         None,
         check.expert_count(num_experts),
         check.integer(padding_alignment, "padding_alignment", 1),
         check.optional_integer(capacity, "capacity", 0),
-        bool(pad_to_capacity),
+        check.flag(pad_to_capacity, "pad_to_capacity"),
         check.optional_integer(max_rows, "max_rows", 0, check.MAX_ROWS),
     )
-    return Route(*map(constant, parts))
+    return Route(*parts)
 
 
 @untraced
@@ -141,8 +141,7 @@ def dispatch_layout(
         >>> [part.tolist() for part in pmd.dispatch_layout(ids, 4, 2)]
         [[2, 1], [2, 1, 0, 1], [[True, False], [True, True]]]
     """
-    per_rank, per_expert, in_rank = call(
-        "pmd_dispatch_layout",
+    per_rank, per_expert, in_rank = ops.dispatch_layout(
         check.per_slot(expert_idx, "expert_idx"),
         check.expert_count(num_experts),
         check.integer(num_ranks, "num_ranks", 1, check.MAX_EXPERTS),

@@ -11,11 +11,9 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-import numpy as np
-
 from .._paddle import paddle
-from .._paddle.tensors import read, upload
-from ..comm import collectives
+from ..comm.agreement import on_every_rank
+from ..comm.groups import world
 from ..dispatch.transports.peer_channel import close_all
 
 
@@ -51,18 +49,9 @@ def run_local_ranks(
 
 
 def leave_in_order() -> None:
-    """Every rank calls this last. The first serves Paddle's store, so it waits for the others.
-
-    Under NCCL that store's thread outlives Paddle's static objects, and aborts the process if the
-    first rank to disconnect does so after they are gone.
-    """
-    close_all()  # at exit, the others would wait for the first rank to close too
-    group = paddle.distributed.get_group()
-    mine = upload(np.array([os.getpid()], np.int32), collectives.place_of(group))
-    pids = read(collectives.all_gather(group, mine)).tolist()
-    deadline = time.monotonic() + 10
-    while group.rank == 0 and any(map(is_running, pids[1:])) and time.monotonic() < deadline:
-        time.sleep(0.05)
+    """Close every peer transport, and wait for the other ranks. Every rank may call this last."""
+    close_all()
+    on_every_rank(world(), "leave_in_order", lambda: None)
 
 
 def is_running(pid: int) -> bool:

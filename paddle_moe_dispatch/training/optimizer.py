@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from .._paddle import all_reduce_gradients, paddle
+from .._paddle import paddle
+from .._paddle.fleet import all_reduce_gradients
+from .._paddle.optimizers import GlobalNormClip, OptimizerWrapper, Pairs, replace_clips, wrappers
 from ..comm.groups import dist
 from ..nn.layer import MoELayer, moe_layers
-from . import parallel
-
-Pairs = Sequence[tuple[paddle.Tensor, paddle.Tensor]]
+from . import groups
 
 
 def distributed_optimizer(optimizer: Any, model: paddle.nn.Layer) -> Any:
@@ -19,7 +19,8 @@ def distributed_optimizer(optimizer: Any, model: paddle.nn.Layer) -> Any:
     `DataParallel` and fleet average the other gradients over the world. Before each step this sums
     an expert's gradients over its replicas and divides them by the world's size, and it makes
     `ClipGradByGlobalNorm` count every expert once. It also copies each expert from its first
-    replica to the others, now. Every rank must call it.
+    replica to the others, now, and names each layer by its path, so that ranks that call different
+    layers raise. Every rank must call it.
 
     Args:
         optimizer: one of Paddle's, bare or from `fleet.distributed_optimizer`.
@@ -40,13 +41,14 @@ def distributed_optimizer(optimizer: Any, model: paddle.nn.Layer) -> Any:
     bare = unwrap_optimizer(optimizer)
     if not layers:
         return optimizer
-    if any(isinstance(one, ExpertParallelOptimizer) for one in _wrappers(optimizer)):
+    if any(isinstance(one, ExpertParallelOptimizer) for one in wrappers(optimizer)):
         raise ValueError("the optimizer is already from distributed_optimizer")
-    parallel.require_data_parallel("distributed_optimizer")
+    groups.require_data_parallel("distributed_optimizer")
     for path, layer in layers.items():
         _require_replicas(path, layer)
-    for layer in layers.values():
+    for path, layer in layers.items():
         _copy_to_replicas(layer)
+        layer.dispatcher.name = path
     replicas = {
         id(parameter): layer.replica_group.nranks
         for layer in layers.values()
@@ -57,21 +59,12 @@ def distributed_optimizer(optimizer: Any, model: paddle.nn.Layer) -> Any:
         is_global = isinstance(clip, paddle.nn.ClipGradByGlobalNorm)
         return _ClipByTrueNorm(clip.clip_norm, replicas) if is_global else clip
 
-    bare._grad_clip = true_clip(bare._grad_clip)
-    for group in bare._param_groups:
-        if isinstance(group, dict) and "grad_clip" in group:
-            group["grad_clip"] = true_clip(group["grad_clip"])
+    replace_clips(bare, true_clip)
     return ExpertParallelOptimizer(optimizer, list(layers.values()))
 
 
-def _wrappers(optimizer: Any) -> list[Any]:
-    """From the outermost to the bare optimizer."""
-    inner = getattr(optimizer, "__dict__", {}).get("_inner_opt")
-    return [optimizer] if inner is None else [optimizer, *_wrappers(inner)]
-
-
 def unwrap_optimizer(optimizer: Any) -> paddle.optimizer.Optimizer:
-    chain = _wrappers(optimizer)
+    chain = wrappers(optimizer)
     for name in (type(one).__name__ for one in chain):
         if name == "DygraphShardingOptimizer" or name.startswith("GroupSharded"):
             kind = "sharding V1" if name.startswith("Dygraph") else "group sharding"
@@ -87,7 +80,7 @@ def unwrap_optimizer(optimizer: Any) -> paddle.optimizer.Optimizer:
 
 
 def _require_replicas(path: str, layer: MoELayer) -> None:
-    size, world = layer.dispatcher.num_ranks, parallel.world_size()
+    size, world = layer.dispatcher.num_ranks, groups.world_size()
     if layer.replica_group is None or layer.replica_group.nranks * size != world:
         raise ValueError(
             f"the MoELayer at {path!r} spreads its experts over {size} of {world} ranks, so it"
@@ -102,27 +95,23 @@ def _copy_to_replicas(layer: MoELayer) -> None:
             dist.broadcast(tensor.detach(), group.ranks[0], group)
 
 
-class ExpertParallelOptimizer:
+class ExpertParallelOptimizer(OptimizerWrapper):
     """Passes everything on to the optimizer, and prepares experts' gradients before its step."""
 
     def __init__(self, optimizer: Any, layers: list[MoELayer]) -> None:
-        self._inner_opt, self._moe_layers = optimizer, layers
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_inner_opt":  # while being copied
-            raise AttributeError(name)
-        return getattr(self._inner_opt, name)
+        super().__init__(optimizer)
+        self._moe_layers = layers
 
     def step(self) -> Any:
         self._prepare()
-        return self._inner_opt.step()
+        return super().step()
 
     def minimize(self, *arguments: Any, **options: Any) -> Any:
         self._prepare()
-        return self._inner_opt.minimize(*arguments, **options)
+        return super().minimize(*arguments, **options)
 
     def _prepare(self) -> None:
-        world = parallel.world_size()
+        world = groups.world_size()
         for layer in self._moe_layers:
             trained = [one for one in layer.experts.parameters() if not one.stop_gradient]
             if trained and layer.replica_group.nranks > 1:
@@ -134,11 +123,10 @@ class ExpertParallelOptimizer:
                     if gradient is not None:
                         gradient.scale_(1 / world)
         # A GradScaler sees only this rank's experts, and all ranks must skip the same steps.
-        found_inf = self._inner_opt._get_auxiliary_var("found_inf")
-        if found_inf is not None:
-            anywhere = paddle.to_tensor(found_inf).astype("int32")
+        if self.found_inf is not None:
+            anywhere = paddle.to_tensor(self.found_inf).astype("int32")
             dist.all_reduce(anywhere)
-            self._inner_opt._set_auxiliary_var("found_inf", anywhere.astype("bool"))
+            self.found_inf = anywhere.astype("bool")
 
 
 def _gradient(parameter: paddle.Tensor) -> paddle.Tensor | None:
@@ -154,14 +142,14 @@ def _fill_missing_gradients(parameters: Sequence[paddle.Tensor]) -> None:
                 parameter.clone().backward(paddle.zeros_like(parameter))
 
 
-class _ClipByTrueNorm(paddle.nn.ClipGradByGlobalNorm):
+class _ClipByTrueNorm(GlobalNormClip):
     """Paddle's `ClipGradForMOEByGlobalNorm` skips its all-reduce on a rank with no experts."""
 
     def __init__(self, clip_norm: float, replicas: dict[int, int]) -> None:
         super().__init__(clip_norm)
         self._replicas = replicas
 
-    def _dygraph_clip(self, params_grads: Pairs) -> Pairs:
+    def clip(self, params_grads: Pairs) -> Pairs:
         pairs = [(parameter, grad) for parameter, grad in params_grads if grad is not None]
         with paddle.no_grad():
             dense, spread = [paddle.zeros([1], "float64")], [paddle.zeros([1], "float64")]

@@ -170,14 +170,16 @@ def scenario_no_grad(world):
         pmd.moe_a2a_dispatch(x, ids, world.size)
 
 
-def scenario_a_second_backward_raises(world):
+def scenario_a_second_backward_needs_retain_graph(world):
     x = tensor(np.ones((world.size, 4), np.float32), grad=True)
     y, _ = pmd.moe_a2a_dispatch(x, tensor(np.arange(world.size)), world.size)
     grad = np.full(y.shape, 3, np.float32)
     for _ in range(2):
         assert_bits(paddle.grad([y], [x], [tensor(grad)], retain_graph=True)[0], grad)
     paddle.autograd.backward([y], [tensor(grad)], retain_graph=True)
-    with pytest.raises(Exception, match="already went through this exchange"):
+    backward(y, grad)
+    assert_bits(x.grad, 2 * grad)
+    with pytest.raises(ValueError, match="an earlier backward pass freed this graph"):
         backward(y, grad)
 
 

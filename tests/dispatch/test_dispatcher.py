@@ -104,11 +104,14 @@ def scenario_what_crosses_the_wire(world):
         for one in (case.xs, case.ids, case.weights)
     ]
     grad = tensor(case.xs[world.rank])
+    for _ in range(8):  # on a GPU, a Dispatcher checks only its first calls of `combine`
+        case.round_trip()
     with counting_collectives() as calls:
         sent = case.dispatcher.dispatch(*inputs)
         assert sent.tokens_per_expert_list == case.routes[world.rank].tokens_per_expert.tolist()
         paddle.autograd.backward([case.dispatcher.combine(sent.tokens, sent.handle)], [grad])
-    crossings = ["all_gather", "read", out, back, out, back, back]
+    check = ["all_gather", "read"] if paddle.get_device() == "cpu" else []
+    crossings = ["all_gather", "read", out, *check, back, out, back, back]
     assert calls == (crossings if world.size > 1 else ["read"])
 
 

@@ -237,17 +237,20 @@ def scenario_closing_frees_the_inbox(world):
         case.dispatcher.dispatch(*inputs_of(case))
 
 
-def scenario_a_failed_connection_frees_the_inbox(world):
-    def run_procedure(name, *arguments):
-        results = real(name, *arguments)
-        if name == "peer_connect" and world.rank == world.size - 1:
-            raise RuntimeError("no peer access")
-        return results
+def from_last_rank(world, text):
+    return f"^rank {world.size - 1}: {text}" if world.size > 1 else f"^{text}"
 
-    real, options = peer_channel.run_procedure, {"max_tokens": 2048, "max_token_bytes": 2**20}
-    with mock.patch.object(peer_channel, "run_procedure", run_procedure):
+
+def scenario_a_failed_connection_frees_the_inbox(world):
+    def connect(*arguments):
+        real(*arguments)
+        if world.rank == world.size - 1:
+            raise RuntimeError("no peer access")
+
+    real, options = peer_channel.peer.connect, {"max_tokens": 2048, "max_token_bytes": 2**20}
+    with mock.patch.object(peer_channel.peer, "connect", connect):
         for _ in range(1 + 150 // (2 * world.size**2)):
-            with pytest.raises(RuntimeError, match=f"rank {world.size - 1}: no peer access"):
+            with pytest.raises(RuntimeError, match=from_last_rank(world, "no peer access")):
                 pmd.Dispatcher(12, world.group, transport="peer", **options)
     Case(peer(world)).round_trip()
 
@@ -264,7 +267,7 @@ def scenario_steps_hold_their_memory(world):
 
 def scenario_construction_fails_on_every_rank(world):
     last = world.rank == world.size - 1
-    with pytest.raises(ValueError, match=f"rank {world.size - 1}: max_tokens is 0"):
+    with pytest.raises(ValueError, match=from_last_rank(world, "max_tokens is 0")):
         pmd.Dispatcher(12, world.group, transport="peer", max_tokens=0 if last else 4)
     with pytest.raises(TypeError, match="max_tokens"):
         pmd.Dispatcher(12, world.group, transport="peer")

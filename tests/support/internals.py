@@ -6,11 +6,12 @@ import contextlib
 from unittest import mock
 
 from paddle_moe_dispatch._native.build.toolchain import load_cuda_file
-from paddle_moe_dispatch._native.ops import call as call_operator
-from paddle_moe_dispatch._native.ops import force_plain_kernels
+from paddle_moe_dispatch._native.functions import call as call_operator
+from paddle_moe_dispatch._native.functions import force_plain_kernels
+from paddle_moe_dispatch._native.tensors import empty, read
 from paddle_moe_dispatch._paddle import HAS_FLOAT8, dtype_name
-from paddle_moe_dispatch._paddle.tensors import empty, read
-from paddle_moe_dispatch.comm import collectives
+from paddle_moe_dispatch.comm import agreement, collectives
+from paddle_moe_dispatch.comm.groups import world as default_group
 from paddle_moe_dispatch.dispatch.handle import Counts
 from paddle_moe_dispatch.dispatch.transports import peer_channel
 from paddle_moe_dispatch.dispatch.transports.peer_channel import InProcessGroup

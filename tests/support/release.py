@@ -13,8 +13,6 @@ from support.internals import framework
 
 RELEASES = Path(__file__).parents[1] / "releases"
 H, E, K = 4, 4, 2
-# An exchange is never traced, so no saved model holds these.
-INTERNAL = ("pmd_exchange_", "pmd_local_dispatch")
 _KINDS = {"POSITIONAL_OR_KEYWORD": "", "KEYWORD_ONLY": "*, ", "VAR_KEYWORD": "**"}
 
 
@@ -62,7 +60,7 @@ def exported_operators():
             ),
         }
         for name, proto in sorted(protos.items())
-        if name.startswith("pmd_") and not name.startswith(INTERNAL)
+        if name.startswith("pmd_")
     }
 
 

@@ -37,7 +37,8 @@ template <typename Ctx>
 void TokenRanks(const Ctx& ctx, const TokenRanksArgs& args);
 
 // What one rank tells the others. Its length does not depend on the number of experts, so ranks
-// that disagree on that can still exchange it. distributed/header.py reads this layout.
+// that disagree on that can still exchange it. dispatch/header.py reads this layout, and
+// comm/agreement.py makes records of the same length.
 constexpr int kHeaderFields = 21;
 struct Header {
   int32_t fields[kHeaderFields];  // the caller's
@@ -53,7 +54,7 @@ constexpr int kHeaderTokensAt = sizeof(Header) / 4;
 PMD_HOST_DEVICE constexpr int HeaderWords(int num_ranks) { return kHeaderTokensAt + num_ranks; }
 
 // Ranks must agree on fields 1 to kSharedFields. Field 0 is nonzero in a refusal.
-constexpr int kSharedFields = 8;
+constexpr int kSharedFields = 10;
 
 struct HeaderArgs {
   int32_t fields[kHeaderFields] = {};

@@ -22,6 +22,7 @@ _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden"]
 _KERNEL_FLAGS = ["-O3", "-ffp-contract=off", "-Wall"]
 _ADAPTER_FLAGS = ["-O1", "-w", "-DNDEBUG", "-DPADDLE_WITH_CUSTOM_KERNEL"]
 _NVCC_FLAGS = ["-O3", "--extended-lambda"]
+_NEED_PYTHON = ("csrc/bindings/", "csrc/paddle/eager_")
 
 
 def short_hash(*facts: object) -> str:
@@ -109,7 +110,7 @@ class Recipe:
         for module in modules:
             for step in self._objects(module):
                 by_source.setdefault(step.inputs[0], step)
-        steps = [step for name, step in by_source.items() if not name.startswith("csrc/bindings/")]
+        steps = [step for name, step in by_source.items() if not name.startswith(_NEED_PYTHON)]
         return [*steps, self._link("server.so", steps, [])]
 
     def _link(self, output: str, objects: list[Step], flags: list[str]) -> Step:

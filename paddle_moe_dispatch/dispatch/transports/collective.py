@@ -1,76 +1,108 @@
-"""Several ranks, over `paddle.distributed`."""
+"""Rows cross by `paddle.distributed`: an all-gather of headers, a host read, and an all-to-all.
+
+A token crosses to a rank once, with its scales, ids and weights behind its row, and is copied to
+that rank's experts on arrival.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NoReturn
 
-from ..._arguments import Rows, can_have_gradient, paired
-from ..._native.ops import call
-from ..._paddle import eager_only, paddle
+from ..._native import exchange, ops
+from ..._native.tensors import read
+from ..._paddle import paddle
+from ...comm import agreement, collectives
 from ...comm.groups import Group
-from ...ops.permutation import gather
-from ..autograd import Tie, record
-from ..exchange import Path, Request, exchange, require_eager
-from ..handle import Counts, Dispatched, Handle, live_weights
+from ...ops.permutation import sum_rows
+from ..header import Headers
+from ..request import Request
+from .base import Arrival, Path, Pending, Summands
 
-Move = Callable[[paddle.Tensor], paddle.Tensor]
+
+@dataclass(frozen=True)
+class _Link:
+    send_map: paddle.Tensor
+    all_send_ranks: paddle.Tensor  # the plan's, with its -1s at the end
+    tokens_sent: list[int]  # by rank
+    tokens_received: list[int]
+
+    @cached_property
+    def send_ranks(self) -> paddle.Tensor:
+        """One for each row of the send buffer. A forward dispatch never asks for it."""
+        return self.all_send_ranks[: sum(self.tokens_sent)]
 
 
 class CollectiveTransport:
+    checks_itself = False
+
     def __init__(self, group: Group) -> None:
         self._group = group
 
-    @eager_only
-    def dispatch(self, make_request: Callable[[], Request]) -> Dispatched:
-        arrival = exchange(self._group, make_request)
-        request, headers = arrival.request, arrival.headers
-        counts = Counts(headers.slots.copy(), headers.dropped.copy(), request.placement.owners)
-        handle = Handle.after(
-            request,
-            arrival.unpacked,
-            num_dropped=arrival.num_dropped,
-            read_counts=lambda: counts,
-            rank=self._group.rank,
-            path=arrival.path,
-            tie=arrival.tie,
+    def dispatch(self, request: Request) -> Pending[Arrival]:
+        group, placement, place = self._group, request.placement, collectives.place_of(self._group)
+        plan, payload = request.plan(place, host_reads=True)
+
+        def finish() -> Arrival:
+            gathered = collectives.all_gather(group, plan.header)
+            headers = Headers(read(gathered), placement)
+            sent, received = headers.tokens[group.rank], headers.tokens[:, group.rank]
+            link = _Link(plan.send_map, plan.send_ranks, sent.tolist(), received.tolist())
+            came = exchange.unpack(
+                self._out(link, exchange.pack(payload, link.send_map, sum(link.tokens_sent))),
+                *(payload, gathered, placement.homes(place)),
+                num_experts=placement.num_experts,
+                num_ranks=group.nranks,
+                rank=group.rank,
+                num_local_experts=len(placement.experts_of(group.rank)),
+                padding_alignment=request.padding_alignment,
+                num_rows=int(headers.rows[group.rank]),
+            )
+            checksum = zlib.crc32(headers.slots.tobytes(), zlib.crc32(headers.tokens.tobytes()))
+            path = Path(came.row_map, came.expert_indices, came.expert_offsets, link, checksum >> 1)
+            return Arrival(came, plan.num_dropped, path, lambda: headers, headers)
+
+        return Pending(finish)
+
+    def refuse(self, error: Exception) -> NoReturn:
+        agreement.refuse(self._group, error)
+
+    def send(
+        self, path: Path, x: paddle.Tensor, scale: paddle.Tensor | None
+    ) -> Pending[list[paddle.Tensor]]:
+        tokens, scales = self._send_tokens(path.link, x, scale)
+        return Pending(lambda: ops.permute(tokens, scales, path.row_map, path.expert_indices))
+
+    def send_gradient(
+        self, path: Path, grad: paddle.Tensor, weighted: Summands | None
+    ) -> Pending[list[paddle.Tensor]]:
+        tokens, _ = self._send_tokens(path.link, grad, None)
+        maps = (path.row_map, path.expert_indices)
+        if weighted is None:
+            return Pending(lambda: ops.permute(tokens, None, *maps)[:1])
+        rows, scale, weights, float8_format = weighted
+        return Pending(
+            lambda: ops.weighted_sum_gradients(rows, scale, *maps, weights, tokens, float8_format)
         )
-        return Dispatched(arrival.tokens, handle)
+
+    def collect(
+        self, path: Path, summands: Summands, *, per_token: bool = False
+    ) -> Pending[paddle.Tensor]:
+        link: _Link = path.link
+        sums = summands.rows if per_token else sum_rows(*summands, *path[:2])
+        back = collectives.all_to_all(self._group, sums, link.tokens_received, link.tokens_sent)
+        return Pending(lambda: ops.sum_rows(back, link.send_map, link.send_ranks))
 
     def close(self) -> None:
         """It holds nothing."""
 
-    @eager_only
-    def dispatch_again(
-        self, x: paddle.Tensor, scale: paddle.Tensor | None, handle: Handle
-    ) -> Dispatched:
-        require_eager()
-        path: Path = handle.path
-        rows, scales = call("pmd_permute", x, scale, path.send_map, path.send_ranks)
-        rows, tie = _cross(rows, path.out, path.back, None)
-        scales = None if scale is None else path.out(scales)
-        y, y_scale = call("pmd_permute", rows, scales, handle.row_map, handle.expert_indices)
-        handle = replace(handle, weights=live_weights(handle), tie=tie)
-        return Dispatched(paired(y, y_scale, scale), handle)
+    def _send_tokens(
+        self, link: _Link, x: paddle.Tensor, scale: paddle.Tensor | None
+    ) -> tuple[paddle.Tensor, paddle.Tensor | None]:
+        rows, scales = ops.permute(x, scale, link.send_map, link.send_ranks)
+        return self._out(link, rows), None if scale is None else self._out(link, scales)
 
-    @eager_only
-    def combine(
-        self, y: Rows, handle: Handle, weights: paddle.Tensor | None, float8_format: str | None
-    ) -> paddle.Tensor:
-        require_eager()
-        path: Path = handle.path
-        sums = gather(
-            y, handle.row_map, handle.expert_indices, weights, float8_format=float8_format
-        )
-        return path.sum_over_ranks(_cross(sums, path.back, path.out, handle.tie)[0])
-
-
-def _cross(
-    rows: paddle.Tensor, move: Move, move_back: Move, after: Tie | None
-) -> tuple[paddle.Tensor, Tie | None]:
-    """No status is exchanged here, so a rank must assume that another needs gradients."""
-    moved = move(rows)
-    if not (paddle.is_grad_enabled() and can_have_gradient(rows)):
-        return moved, None
-    (moved,), tie = record([rows], [moved], lambda grads: [move_back(grads[0])], after)
-    return moved, tie
+    def _out(self, link: _Link, rows: paddle.Tensor) -> paddle.Tensor:
+        return collectives.all_to_all(self._group, rows, link.tokens_sent, link.tokens_received)

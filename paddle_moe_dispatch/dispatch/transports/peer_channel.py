@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import atexit
 import itertools
-import json
 import math
 import socket
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,15 +13,16 @@ from typing import Any
 import numpy as np
 
 from ..._arguments import MAX_ROWS, integer
-from ..._native.ops import UNSET, run_procedure
+from ..._native import peer
+from ..._native.functions import UNSET
+from ..._native.tensors import empty
 from ..._paddle import current_place, paddle
-from ..._paddle.tensors import empty, read, upload
-from ...comm import collectives
+from ...comm.agreement import on_every_rank, require_same
 from ...comm.groups import Group
 from ..placement import Placement
 
-_NOTE_BYTES = 1024
 _CLOSING_SECONDS = 10.0
+_CALL = 'Dispatcher(transport="peer")'
 
 
 @dataclass(frozen=True)
@@ -75,21 +74,26 @@ class Channel:
     def open(self, rank: int, num_ranks: int, shared: Channel | None = None) -> str:
         """Returns its IPC handles, as text."""
         options = self.options
-        (handle,) = run_procedure(
-            "peer_open",
-            *(self.number, shared.number if shared else UNSET, self.place.get_device_id()),
-            *(rank, num_ranks, options.max_tokens, options.max_token_bytes),
-            *(math.ceil(options.timeout * 1e9), options.num_sms or 0),
-            options.num_buffers or UNSET,
+        handles = peer.open_channel(
+            self.number,
+            shared=shared.number if shared else UNSET,
+            device=self.place.get_device_id(),
+            rank=rank,
+            num_ranks=num_ranks,
+            max_tokens=options.max_tokens,
+            token_bytes=options.max_token_bytes,
+            timeout_ns=math.ceil(options.timeout * 1e9),
+            max_blocks=options.num_sms or 0,
+            max_results=options.num_buffers or UNSET,
         )
         _open[self.number] = self
-        return str(handle.numpy().tobytes().hex())
+        return handles.hex()
 
     def close(self) -> None:
         if _open.pop(self.number, None):
             seconds = min(self.options.timeout, _CLOSING_SECONDS) * self.meets_to_close
             on_gpu = empty([1], paddle.int32, self.place)
-            run_procedure("peer_close", self.number, on_gpu, math.ceil(seconds * 1e9))
+            peer.close(self.number, on_gpu, math.ceil(seconds * 1e9))
 
 
 _numbers = itertools.count()
@@ -114,55 +118,77 @@ class InProcessGroup(Group):
         channels = [Channel(PeerOptions(**options), _gpu_place(), None) for _ in range(num_ranks)]
         for rank, channel in enumerate(channels):
             channel.open(rank, num_ranks)
-        run_procedure("peer_connect_here", [channel.number for channel in channels])
+        peer.connect_in_process([channel.number for channel in channels])
         return [cls(rank, channels) for rank in range(num_ranks)]
 
 
-def connect(
-    group: Group | None, configure: Callable[[], Placement], options: dict[str, Any]
-) -> tuple[Channel, Placement]:
+def connect(group: Group | None, placement: Placement, options: PeerOptions) -> Channel:
     """Every rank gets a channel, or every rank raises."""
     if isinstance(group, InProcessGroup):
-        return group.channel, configure()
-    rank, num_ranks = (group.rank, group.nranks) if group else (0, 1)
-    made: dict[str, Any] = {}
+        return group.channel
+    try:
+        _require_agreement(group, placement, options)
+        return _open_channel(group, options)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f'{error}. transport="peer" needs GPUs on one host that can reach each other\'s memory;'
+            ' use transport="collective" instead'
+        ) from error
 
+
+def _key(group: Group | None, options: PeerOptions) -> object:
+    """Channels of equal keys share their memory."""
+    sizes = (options.max_tokens, options.max_token_bytes)
+    return (group.id if group else None, _gpu_place().get_device_id(), *sizes)
+
+
+def _shared_channel(key: object) -> Channel | None:
+    return next((one for one in _open.values() if one.key == key), None)
+
+
+def _require_agreement(group: Group | None, placement: Placement, options: PeerOptions) -> None:
     def describe() -> dict[str, Any]:
-        placement, wishes = configure(), PeerOptions(**options)
-        place, sizes = _gpu_place(), (wishes.max_tokens, wishes.max_token_bytes)
-        key = (group.id if group else None, place.get_device_id(), *sizes)
-        made.update(placement=placement, channel=Channel(wishes, place, key))
-        made["shared"] = next((one for one in _open.values() if one.key == key), None)
         return {
             "host": _host(),
             "num_experts": placement.num_experts,
-            **{
-                name: getattr(wishes, name)
-                for name in ("max_tokens", "max_token_bytes", "max_rows")
-            },
-            "whether a Dispatcher of this size is open": made["shared"] is not None,
+            "max_tokens": options.max_tokens,
+            "max_token_bytes": options.max_token_bytes,
+            "max_rows": options.max_rows,
+            "whether a Dispatcher of this size is open": bool(
+                _shared_channel(_key(group, options))
+            ),
         }
 
-    _require_agreement(_together(group, describe))
-    channel: Channel = made["channel"]
+    facts = on_every_rank(group, _CALL, describe)
+    for rank, other in enumerate(facts):
+        if other["host"] != facts[0]["host"]:
+            raise RuntimeError(f"ranks 0 and {rank} are on different hosts")
+    for name in facts[0]:
+        require_same(name, [one[name] for one in facts])
+
+
+def _open_channel(group: Group | None, options: PeerOptions) -> Channel:
+    rank, num_ranks = (group.rank, group.nranks) if group else (0, 1)
+    channel = Channel(options, _gpu_place(), _key(group, options))
+    shared = _shared_channel(channel.key)
     try:
-        handles = _together(group, lambda: channel.open(rank, num_ranks, made["shared"]))
-        if made["shared"] is None:
+        handles = on_every_rank(group, _CALL, lambda: channel.open(rank, num_ranks, shared))
+        if shared is None:
             _map_inboxes(group, channel, handles)
     except Exception:
         channel.close()
         raise
     channel.meets_to_close = True
-    return channel, made["placement"]
+    return channel
 
 
 def _map_inboxes(group: Group | None, channel: Channel, handles: list[str]) -> None:
     joined = np.frombuffer(bytes.fromhex("".join(handles)), np.uint8)
     on_host = paddle.to_tensor(joined, place=paddle.CPUPlace())
     try:
-        _together(group, lambda: run_procedure("peer_connect", channel.number, on_host))
+        on_every_rank(group, _CALL, lambda: peer.connect(channel.number, on_host))
     except Exception:  # no rank may free its inbox while another maps it
-        _together(group, lambda: run_procedure("peer_disconnect", channel.number))
+        on_every_rank(group, _CALL, lambda: peer.disconnect(channel.number))
         raise
 
 
@@ -175,45 +201,3 @@ def _gpu_place() -> Any:
 def _host() -> str:
     boot = Path("/proc/sys/kernel/random/boot_id")
     return boot.read_text().strip() if boot.exists() else socket.gethostname()
-
-
-def _together(group: Group | None, step: Callable[[], Any]) -> list[Any]:
-    """Each rank's result of `step`. If it raises on any rank, this raises on all."""
-    kinds: dict[str, type[Exception]] = {"ValueError": ValueError, "TypeError": TypeError}
-    try:
-        note = {"result": step()}
-    except Exception as error:
-        note = {
-            "kind": type(error).__name__,
-            "text": str(error).encode("ascii", "replace").decode()[:400],
-        }
-    notes = [note]
-    if group:
-        mine = np.frombuffer(json.dumps(note).encode().ljust(_NOTE_BYTES), np.int32)
-        gathered = collectives.all_gather(group, upload(mine, collectives.place_of(group)))
-        notes = [json.loads(row.tobytes()) for row in read(gathered).reshape(group.nranks, -1)]
-    for rank, note in enumerate(notes):
-        if note.get("kind") in kinds:
-            raise kinds[note["kind"]](f"rank {rank}: {note['text']}")
-        if "kind" in note:
-            raise _unreachable(f"rank {rank}: {note['text']}")
-    return [note["result"] for note in notes]
-
-
-def _require_agreement(facts: list[dict[str, Any]]) -> None:
-    for name, value in facts[0].items():
-        for rank, other in enumerate(facts):
-            if other[name] != value and name == "host":
-                raise _unreachable(f"ranks 0 and {rank} are on different hosts")
-            if other[name] != value:
-                raise ValueError(
-                    f"ranks disagree on {name}: rank {rank} has {other[name]}"
-                    f" and rank 0 has {value}"
-                )
-
-
-def _unreachable(reason: str) -> RuntimeError:
-    return RuntimeError(
-        f'{reason}. transport="peer" needs GPUs on one host that can reach each other\'s memory;'
-        ' use transport="collective" instead'
-    )

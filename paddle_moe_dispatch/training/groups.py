@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from .._arguments import integer
-from .._paddle import fleet_layout, let_data_parallel_skip_parameters, paddle
-from ..comm.groups import Group, dist, new_group
-
-Result = TypeVar("Result")
+from .._paddle import paddle
+from .._paddle.fleet import fleet_layout, let_data_parallel_skip_parameters, wrapped_model
+from .._paddle.groups import copy_by_reference
+from ..comm.groups import Group, dist, new_group, this_rank_alone
 
 _replica_groups: dict[int, Group] = {}  # by the id of the expert group
 
@@ -20,10 +19,6 @@ def world_size() -> int:
 
 def world_rank() -> int:
     return int(dist.get_rank()) if dist.is_initialized() else 0
-
-
-def this_rank_alone() -> Group:
-    return Group(-1, -1, [dist.get_rank()])
 
 
 def expert_groups(expert_parallel_size: int) -> tuple[Group, Group]:
@@ -57,11 +52,13 @@ def expert_groups(expert_parallel_size: int) -> tuple[Group, Group]:
     return group, replica_group
 
 
-def replicas_of(group: Group) -> Group | None:
-    """The replica group that goes with an expert group, where it is known."""
-    if group.id in _replica_groups:
-        return _replica_groups[group.id]
-    return this_rank_alone() if group.nranks == world_size() else None
+def replicas_of(group: Group, given: Group | None) -> Group | None:
+    """The replica group that goes with an expert group, where it is given or known."""
+    found = given or _replica_groups.get(group.id)
+    if found is None:
+        return this_rank_alone() if group.nranks == world_size() else None
+    # It is among a parameter's marks, which `parameter.cpu()`, and so `paddle.save`, deep-copy.
+    return copy_by_reference(found)
 
 
 def mark_experts(experts: paddle.nn.Layer, replica_group: Group | None) -> None:
@@ -96,30 +93,6 @@ def unwrap_model(model: Any) -> paddle.nn.Layer:
     """The user's model, inside `DataParallel` or one of fleet's wrappers."""
     if not isinstance(model, paddle.nn.Layer):
         raise TypeError(f"model is of type {type(model).__name__}; expected a paddle.nn.Layer")
-    while (
-        type(model).__module__.startswith("paddle.distributed") and "_layers" in model._sub_layers
-    ):
-        model = model._layers
+    while (inner := wrapped_model(model)) is not None:
+        model = inner
     return model
-
-
-def on_every_rank(step: Callable[[], Result]) -> list[Result]:
-    """Every rank's result of `step`. If it fails on one rank, it raises on all."""
-    if world_size() == 1:
-        return [step()]
-    failure: Exception | None = None
-    try:
-        outcome: tuple[Any, Any] = (None, step())
-    except Exception as error:
-        failure, outcome = (
-            error,
-            (isinstance(error, ValueError), f"{type(error).__name__}: {error}"),
-        )
-    outcomes: list[tuple[Any, Any]] = []
-    dist.all_gather_object(outcomes, outcome)
-    if failure is not None:
-        raise failure
-    for rank, (is_value_error, message) in enumerate(outcomes):
-        if is_value_error is not None:
-            raise (ValueError if is_value_error else RuntimeError)(f"on rank {rank}, {message}")
-    return [result for _, result in outcomes]

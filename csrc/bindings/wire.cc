@@ -1,4 +1,4 @@
-#include "ops/wire.h"
+#include "bindings/wire.h"
 
 namespace pmd {
 

@@ -1,0 +1,36 @@
+"""The library's functions by name, for the typed wrappers beside this module."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Callable
+from typing import Any
+
+from .._paddle import paddle
+from .._paddle.tracing import append_operator, operator_call
+from .library import LIBRARY, direct
+
+# The value of an integer attribute that was not given.
+UNSET = -1
+
+FUNCTIONS: dict[str, Callable[..., list[paddle.Tensor]]] = direct.functions()
+"""Each takes its inputs, None for an absent one, and then its attributes. They run eagerly."""
+
+
+@operator_call
+def call(name: str, *arguments: Any) -> list[paddle.Tensor]:
+    """Run an operator, or add it to the static program that is being built."""
+    if paddle.in_dynamic_mode():
+        return FUNCTIONS[name](*arguments)
+    return append_operator(name, arguments)
+
+
+def force_plain_kernels(forced: bool) -> None:
+    """Make Hopper and later GPUs run the code that older ones do."""
+    if paddle.is_compiled_with_cuda():
+        ctypes.CDLL(str(LIBRARY)).pmd_force_plain_kernels(int(forced))
+
+
+if os.environ.get("PADDLE_MOE_DISPATCH_PLAIN") == "1":
+    force_plain_kernels(True)

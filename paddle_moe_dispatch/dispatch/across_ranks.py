@@ -1,0 +1,156 @@
+"""A Dispatcher's calls over any transport, with their one guard and their one backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._arguments import can_have_gradient, paired
+from .._native import exchange
+from .._native.ops import MaybeTensor
+from .._native.tensors import empty, zeros
+from .._paddle import is_capturing, paddle
+from .._paddle.tracing import eager_only
+from ..comm.groups import Group
+from ..ops.shapes import reshape
+from .autograd import Tie, record_exchange
+from .guard import Guard
+from .handle import Counts, Dispatched, Handle
+from .header import COMBINE, SEND, Headers, Terms, dtype_code, row_terms
+from .request import Request
+from .transports.base import Path, Summands, Transport
+
+
+class AcrossRanks:
+    def __init__(self, group: Group | None, transport: Transport, always_check: bool) -> None:
+        self.transport, self.guard = transport, Guard(group, transport, always_check)
+        self._rank: int = group.rank if group else 0
+
+    @eager_only
+    def dispatch(self, request: Request, owner: object, leading_shape: list[Any]) -> Dispatched:
+        _require_eager()
+        try:
+            pending = self.transport.dispatch(request)
+        except Exception as error:
+            self.guard.refuse(error, along_route=False)
+        arrival = pending.wait()
+        came, headers = arrival.unpacked, arrival.headers
+
+        # A rank that has read no headers must assume that another needs gradients.
+        wanted = {}
+        if can_have_gradient(request.x) and (headers is None or headers.x_needs_grad):
+            wanted["rows"] = request.x
+        if request.weights is not None and (headers is None or headers.weights_need_grad):
+            wanted["weights"] = request.weights
+        results = {"rows": came.rows, "weights": came.weights}
+        results, tie = self._record_sending(arrival.path, wanted, results)
+        handle = Handle(
+            *(owner, self._rank, leading_shape, arrival.path),
+            tokens_per_expert=came.tokens_per_expert,
+            num_dropped=arrival.num_dropped,
+            weights=None if request.weights is None else results["weights"],
+            read_counts=partial(_counts, arrival.read_headers, request.placement.owners),
+            recv_counts=came.recv_counts,
+            tie=tie,
+            weights_tie=tie,
+        )
+        return _dispatched(results["rows"], came.scales, request.scale, handle)
+
+    @eager_only
+    def send(
+        self, x: paddle.Tensor, scale: paddle.Tensor | None, handle: Handle, name: str
+    ) -> Dispatched:
+        def find_terms() -> Terms:
+            exchange.check_send(x, scale, handle.path.expert_offsets)
+            return row_terms(SEND, name, x, scale)._replace(route=handle.path.checksum)
+
+        _require_eager()
+        self.guard.check(find_terms)
+        rows, scales = self.transport.send(handle.path, x.detach(), scale).wait()
+        wanted = {"rows": x} if can_have_gradient(x) else {}
+        results, tie = self._record_sending(handle.path, wanted, {"rows": rows})
+        return _dispatched(results["rows"], scales, scale, replace(handle, tie=tie))
+
+    @eager_only
+    def combine(self, summands: Summands, handle: Handle, name: str) -> paddle.Tensor:
+        path, transport = handle.path, self.transport
+        rows, scale, weights, float8_format = summands
+
+        def find_terms() -> Terms:
+            exchange.check_sum(*summands, path.row_map, path.expert_indices)
+            sums = dtype_code(rows.dtype if can_have_gradient(rows) else paddle.bfloat16)
+            return row_terms(COMBINE, name, rows, None)._replace(dtype=sums, route=path.checksum)
+
+        _require_eager()
+        self.guard.check(find_terms)
+        detached = None if weights is None else weights.detach()
+        out = transport.collect(
+            path, Summands(rows.detach(), scale, detached, float8_format)
+        ).wait()
+        if not paddle.is_grad_enabled():
+            return out
+        like = (list(out.shape), out.dtype, out.place)
+
+        def backward(grads: Sequence[MaybeTensor], saved: Sequence[MaybeTensor]) -> list[Any]:
+            grad = zeros(*like) if grads[0] is None else grads[0]
+            weighted = Summands(saved[0], saved[1], saved[2], float8_format) if saved else None
+            return transport.send_gradient(path, grad, weighted).wait()
+
+        # Only a weighted sum keeps its rows for the backward pass.
+        inputs, saved = ([rows], ()) if weights is None else ([rows, weights], summands[:3])
+        return record_exchange(inputs, [out], backward, saved, after=handle.tie)[0][0]
+
+    def _record_sending(
+        self, path: Path, inputs: dict[str, paddle.Tensor], results: dict[str, paddle.Tensor]
+    ) -> tuple[dict[str, paddle.Tensor], Tie | None]:
+        """Give each result that `inputs` names its history. Sending's transpose is collecting."""
+        if not inputs or not paddle.is_grad_enabled():
+            return results, None
+        transport, place = self.transport, path.expert_offsets.place
+        likes = [
+            (name, list(one.shape), results[name].shape[1], one.dtype)
+            for name, one in inputs.items()
+        ]
+
+        def backward(grads: Sequence[MaybeTensor], _: Sequence[MaybeTensor]) -> list[Any]:
+            found = []
+            for grad, (name, shape, columns, dtype) in zip(grads, likes):
+                if grad is None:  # this rank adds nothing, but the others wait for it
+                    no_rows = path._replace(expert_indices=empty([0], paddle.int32, place))
+                    sums = transport.collect(no_rows, Summands(empty([0, columns], dtype, place)))
+                else:
+                    sums = transport.collect(path, Summands(grad), per_token=name == "weights")
+                found.append(reshape(sums.wait(), shape))
+            return found
+
+        recorded, tie = record_exchange(
+            list(inputs.values()), [results[name] for name in inputs], backward
+        )
+        return results | dict(zip(inputs, recorded)), tie
+
+
+def _require_eager() -> None:
+    if not paddle.in_dynamic_mode():
+        raise RuntimeError(
+            "an exchange across ranks is no operator, so it cannot be traced or exported. Run it"
+            " in dynamic mode, or gather the experts onto one rank."
+        )
+
+
+def _counts(read_headers: Callable[[], Headers], owners: NDArray[np.int64]) -> Counts:
+    headers = read_headers()
+    return Counts(headers.slots.copy(), headers.dropped.copy(), owners)
+
+
+def _dispatched(
+    rows: paddle.Tensor, scales: paddle.Tensor, given: paddle.Tensor | None, handle: Handle
+) -> Dispatched:
+    sent = Dispatched(paired(rows, scales, given), handle)
+    if is_capturing():
+        _ = sent.weights  # now, so that replaying the graph refreshes them
+    return sent

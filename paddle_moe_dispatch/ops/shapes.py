@@ -1,0 +1,45 @@
+"""Changes of shape that cast nothing under `auto_cast`, and work on tensors of no elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from .._native.autograd import record
+from .._native.tensors import place_for, zeros
+from .._paddle import paddle, without_amp
+from .._paddle.tracing import operator_call
+
+
+def shape_of(tensor: paddle.Tensor) -> list[Any]:
+    """Its sizes. While tracing, an unknown one is a tensor."""
+    return [paddle.shape(tensor)[i] if size < 0 else size for i, size in enumerate(tensor.shape)]
+
+
+def zeros_after(tensor: paddle.Tensor, shape: Sequence[int]) -> paddle.Tensor:
+    """Zeros, of any shape, that pass a backward pass on to `tensor`. Either may be empty."""
+    before, dtype, place = list(tensor.shape), tensor.dtype, place_for([tensor])
+    result = zeros(shape, dtype, place)
+    if tensor.stop_gradient or not paddle.is_grad_enabled():
+        return result
+    return record([tensor], [result], lambda *_: [zeros(before, dtype, place)])[0]
+
+
+@operator_call
+def reshape(tensor: paddle.Tensor, shape: list[Any]) -> paddle.Tensor:
+    """Paddle 2.6 refuses some shapes with a 0 in them, and loses the gradient of the others."""
+    if paddle.in_dynamic_mode() and list(tensor.shape) == shape:
+        return tensor
+    if paddle.in_dynamic_mode() and 0 in shape:
+        return zeros_after(tensor, shape)
+    with without_amp():
+        return tensor.reshape(shape)
+
+
+@operator_call
+def flatten(tensor: paddle.Tensor, num_axes: int) -> paddle.Tensor:
+    """Merge the first axes into one."""
+    if paddle.in_dynamic_mode() and 0 in list(tensor.shape[:num_axes]):
+        return reshape(tensor, [0, *tensor.shape[num_axes:]])
+    with without_amp():
+        return tensor.flatten(0, num_axes - 1)

@@ -1,0 +1,22 @@
+"""Balancing the experts' load with no loss."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .._native.tensors import read, upload
+from .._paddle import paddle
+from ..comm.groups import dist
+from ..dispatch.handle import Counts
+from .groups import world_size
+
+
+def update_selection_bias(bias: paddle.Tensor, counts: Counts, rate: float) -> None:
+    """Raise by `rate` the bias of each expert with fewer slots than the mean over the world, and
+    lower that of each with more."""
+    slots = counts.slots.sum(axis=0, dtype=np.int64)
+    if len(counts.slots) < world_size():
+        total = upload(slots, bias.place)
+        dist.all_reduce(total)
+        slots = read(total)
+    bias.set_value(bias + paddle.to_tensor(rate * np.sign(slots.mean() - slots), bias.dtype))
