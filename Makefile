@@ -11,7 +11,7 @@ WORKERS ?= $(shell cores=$$(env -u OMP_NUM_THREADS nproc); echo $$((cores < 8 ? 
 .PHONY: demo test lint compile-cuda sanitize sanitize-gpu
 
 demo: $(SETUP)
-	PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) examples/demo.py
+	@PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) examples/demo.py
 
 test: $(SETUP)
 	$(PYTHON) -m pytest -q -n $(WORKERS) --dist loadgroup

@@ -1,9 +1,9 @@
-"""Time `moe_a2a_dispatch` from Python, beside the floor and the usual way in PyTorch.
+"""Time `moe_a2a_dispatch` from Python, beside the floor and a sort and gather in PyTorch.
 
     python benchmarks/main_job.py
     python -m paddle.distributed.launch --gpus 0,1,2,3 benchmarks/main_job.py
 
-The floor and the usual way count one rank's local work, and leave out the link.
+The floor and PyTorch count one rank's local work, and leave out the link.
 """
 
 from __future__ import annotations
@@ -50,12 +50,28 @@ def main() -> None:
     bandwidth = timing.copy_bytes_per_us()
     peers = torch_peers.measure("main_job", shapes, paddle.get_device().replace("gpu", "cuda"))
     print(f"{timing.device_name()}, {num_ranks} rank(s), bfloat16, copy {bandwidth / 1e3:.0f} GB/s")
-    columns = ("T, H, K, E", "us", "GB/s", "floor us", "x floor", "in a row us", "usual way us")
+    columns = (
+        "T, H, K, E",
+        "us",
+        "GB/s",
+        "floor us",
+        "x floor",
+        "in a row us",
+        "PyTorch us",
+        "in a row us",
+    )
     print(f"{columns[0]:>20}" + "".join(f"{name:>14}" for name in columns[1:]))
     for shape, (alone, in_a_row), peer in zip(shapes, ours, peers):
         moved = shape.floor_bytes()
         floor = moved / bandwidth
-        figures = (alone, moved / alone / 1e3, floor, alone / floor, in_a_row, peer.get("usual"))
+        figures: tuple[float | None, ...] = (
+            alone,
+            moved / alone / 1e3,
+            floor,
+            alone / floor,
+            in_a_row,
+        )
+        figures += (peer.get("alone"), peer.get("in a row"))
         cells = ("-" if one is None else f"{one:.2f}" for one in figures)
         print(f"{str(shape[1:])[1:-1]:>20}" + "".join(f"{cell:>14}" for cell in cells))
 

@@ -186,7 +186,7 @@ def main() -> None:
             f"{timing.device_name()}, {RANKS} ranks,",
             f"copy {timing.copy_bytes_per_us() / 1e3:.0f} GB/s",
         )
-        names = ("us", "hops' floor", "x", "plain floor", "x", "collective")
+        names = ("us", "inbox floor", "x", "plain floor", "x", "collective")
         print(" " * 20 + "".join(f"{name:>12}" for name in names))
     with paddle.no_grad():
         for tokens in (4096, 128):

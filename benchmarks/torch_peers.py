@@ -34,35 +34,24 @@ def measure(job: str, shapes: Sequence[Shape], device: str) -> list[Times]:
         return list(json.load(results))
 
 
-def usual_way(torch: Any, x: Any, ids: Any, num_experts: int, num_ranks: int = 1) -> Any:
-    """Sort, gather and count, then regroup what arrived by expert. The exchange is left out."""
-    order = torch.argsort(ids.flatten(), stable=True)
-    arrived = x[order // ids.shape[1]]
-    counts = torch.bincount(ids.flatten(), minlength=num_experts).view(num_ranks, -1).tolist()
-    y, starts, at = torch.empty_like(arrived), {}, 0
-    for rank, row in enumerate(counts):
-        for expert, count in enumerate(row):
-            starts[rank, expert] = at
-            at += count
-    at = 0
-    for expert in range(num_experts // num_ranks):
-        for rank in range(num_ranks):
-            start, count = starts[rank, expert], counts[rank][expert]
-            y[at : at + count] = arrived[start : start + count]
-            at += count
-    return y
-
-
 def _main_job(torch: Any, shape: Shape, device: str) -> Times:
+    """A stable `argsort` and an `index_select`: one rank's rows, without the counts."""
     x = torch.randn(shape.tokens, shape.hidden, device=device).bfloat16()
-    ids, times = torch.from_numpy(draw_ids(shape, 0)).to(device), []
-    for _ in range(12):
-        start = time.perf_counter()
-        usual_way(torch, x, ids, shape.experts)
-        if device != "cpu":
-            torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) * 1e6)
-    return {"usual": statistics.median(times[2:])}
+    ids = torch.from_numpy(draw_ids(shape, 0)).to(device).flatten()
+
+    def median_us(calls: int) -> float:
+        times = []
+        for _ in range(42 if device != "cpu" else 5):
+            start = time.perf_counter()
+            for _ in range(calls):
+                order = torch.argsort(ids, stable=True)
+                x.index_select(0, order if shape.top_k == 1 else order // shape.top_k)
+            if device != "cpu":
+                torch.cuda.synchronize()
+            times.append((time.perf_counter() - start) * 1e6 / calls)
+        return statistics.median(times[2:])
+
+    return {"alone": median_us(1), "in a row": median_us(10)}
 
 
 def _load(name: str) -> Any:

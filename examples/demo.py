@@ -1,18 +1,23 @@
-"""The main job on two ranks, on GPUs if there are any: what moved, a check, and the speed."""
+"""A dispatch on two ranks, on GPUs if there are any: what moved, a check, and the speed."""
 
 from __future__ import annotations
 
 import os
 import sys
 import time
+import warnings
 
 import numpy as np
 from numpy.typing import NDArray
 
-import paddle_moe_dispatch as pmd
-from paddle_moe_dispatch.testing.local_ranks import num_gpus, run_local_ranks
+# Paddle logs and warns as it starts, about things that this demo does not use.
+os.environ.setdefault("GLOG_minloglevel", "2")
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    import paddle_moe_dispatch as pmd
+    from paddle_moe_dispatch.testing.local_ranks import num_gpus, run_local_ranks
 
-import paddle  # isort: skip
+    import paddle  # isort: skip
 
 RANKS, TOKENS, HIDDEN, TOP_K, EXPERTS = 2, 2048, 1024, 2, 8
 REPEATS = 20
@@ -60,4 +65,4 @@ if __name__ == "__main__":
     else:
         if num_gpus() == 1:
             print("The two ranks share one GPU, so their rows cross a loopback socket.", flush=True)
-        run_local_ranks([__file__], RANKS, on_gpu=num_gpus() > 0, timeout=600)
+        run_local_ranks([__file__], RANKS, on_gpu=num_gpus() > 0, timeout=600, quiet=True)

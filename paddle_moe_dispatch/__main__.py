@@ -111,7 +111,11 @@ def main() -> None:
     if options.ranks > 1:
         try:
             run_local_ranks(
-                ["-m", __package__], options.ranks, on_gpu=bool(names), timeout=options.timeout
+                ["-m", __package__],
+                options.ranks,
+                on_gpu=bool(names),
+                timeout=options.timeout,
+                quiet=True,
             )
         except (RuntimeError, TimeoutError) as error:
             sys.exit(f"The check across ranks failed: {error}")

@@ -17,7 +17,7 @@ Wire::Wire(const Device& device, const Tensor& x, const Tensor& scale, const Ten
   scale_at = RoundUp(RowBytes(x), 4);
   homes_at = scale_at + RowBytes(scale);
   weights_at = RoundUp(homes_at + RowBytes(slot_homes), 8);
-  // Whole sectors of GPU memory, and for long rows whole cache lines.
+  // Tokens are aligned to the GPU's 32-byte memory sectors, and long ones to its cache lines.
   stride = RoundUp(weights_at + weights_bytes, weights_at < 2048 ? 32 : 128);
 }
 

@@ -1,4 +1,4 @@
-// Tokens on the wire between ranks, and their last step to the experts' rows.
+// The wire format, in which tokens travel between ranks, and unpacking it into the experts' rows.
 #pragma once
 
 #include "ops/placement.h"
@@ -34,7 +34,7 @@ struct ArrivalOptions {
   int64_t num_tokens, num_rows;  // exact, or bounds in a peer exchange
 };
 
-// Tokens arrive in (source rank, token) order, so a stable digest puts them in the one order.
+// Tokens arrive ordered by source rank. A stable counting sort then groups them by expert.
 class Arrival {
  public:
   Arrival(const Device& device, const Wire& wire, const Tensor& headers, ArrivalOptions options);

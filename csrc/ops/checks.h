@@ -61,8 +61,8 @@ Slots SlotsOf(const Tensor& expert_idx);
 // One value for each slot: [T, K], or [T] for K = 1.
 void RequirePerSlot(const Tensor& tensor, const char* name, int64_t num_tokens, int top_k);
 
-// In a gradient operator, for an int32 tensor that it saved. Once Paddle has freed those, it passes
-// the gradient in their place.
+// For an int32 tensor that a gradient operator saved. If Paddle's own node runs a second time after
+// freeing its saved tensors, it passes the incoming gradient in their place.
 inline void RequireRetained(const Tensor& saved) {
   if (!saved.defined() || saved.dtype() != DataType::INT32) RaiseFreedGraph();
 }

@@ -1,4 +1,4 @@
-// pmd_permute, its transpose pmd_sum_rows, and pmd_digest_permute: the main job on one rank.
+// pmd_permute, its transpose pmd_sum_rows, and pmd_digest_permute: moe_a2a_dispatch on one rank.
 #include "ops/registration.h"
 
 namespace pmd {
@@ -16,7 +16,7 @@ Shapes PermuteGradShapes(const Shape& row_map, const Shape& y_grad) {
   return {{Dim(row_map, 0), Dim(y_grad, 1)}};
 }
 
-// Paddle takes a gradient for float32 unless its tensor is an input, or this says otherwise.
+// Without this, Paddle would assume that the gradient is float32.
 Dtypes PermuteGradDtypes(DataType, DataType y_grad) { return {y_grad}; }
 
 // Unlike pmd_unpermute, this keeps no rows alive for its backward pass.

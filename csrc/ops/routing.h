@@ -1,4 +1,4 @@
-// What the adapters that run a digest or move rows have in common.
+// What the operators that run a digest or move rows have in common.
 #pragma once
 
 #include "kernels/digest/digest.h"
@@ -19,7 +19,8 @@ Floats SetCapacity(DigestArgs& args, const Slots& slots, int64_t capacity, const
 // Raises if the digest met an invalid id, or needs more rows than int32 can number.
 void RequireValid(const DigestStatus& status, const Slots& slots, int num_experts);
 
-// Runs the digest, queues `behind` it whatever needs no counts, and waits for the digest alone.
+// Runs the digest and reads its status. `behind` queues more kernels first; the host does not wait
+// for those.
 template <typename Ctx, typename Behind>
 const Mailbox& DigestAndRead(const Ctx& ctx, DigestArgs args, const Slots& slots, Behind behind) {
   args.mailbox = OpenMailbox(ctx, args);

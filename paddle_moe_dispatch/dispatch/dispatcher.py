@@ -31,8 +31,8 @@ PEER_OPTIONS = tuple(field.name for field in fields(PeerOptions))
 class Dispatcher:
     """Sends tokens to their experts' ranks, and sums the experts' results back.
 
-    Every rank of the group makes the same calls in the same order, and runs a backward pass if any
-    does. On one rank the calls trace and export.
+    Every rank of the group makes the same calls in the same order. If any rank needs gradients,
+    every rank must call `backward()`. On one rank the calls trace and export.
 
     Args:
         num_experts: E, at most 4,096.
@@ -186,7 +186,8 @@ class Dispatcher:
 
         Returns:
             `[..., H]`, in the leading shape of the dispatched `x`. Differentiable in `y` and the
-            weights. Across ranks it needs a gradient unless under `no_grad`, as other ranks may.
+            weights. Across ranks it has `stop_gradient=False` unless under `no_grad`, since
+            another rank may need this one to call `backward()`.
         """
         try:
             self._require_own(handle)

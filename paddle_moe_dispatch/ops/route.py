@@ -80,7 +80,9 @@ def routemap_digest(
     pad_to_capacity: bool = False,
     max_rows: int | None = None,
 ) -> Route:
-    """Give each slot a row: by expert, then token, then slot.
+    """Turn expert ids into rows: a stable counting sort by expert, then token, then slot.
+
+    A slot is one of a token's K choices of expert. Each slot that names an expert gets one row.
 
     By default the host reads the number of rows N, and an invalid id raises. With `max_rows` or
     `pad_to_capacity` it reads nothing, a CUDA graph can capture the call, and `route.check()`

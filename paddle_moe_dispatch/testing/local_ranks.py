@@ -6,10 +6,12 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import IO
 
 from .._paddle import paddle
 from ..comm.agreement import on_every_rank
@@ -22,16 +24,33 @@ def num_gpus() -> int:
 
 
 def run_local_ranks(
-    arguments: Sequence[str], num_ranks: int, *, on_gpu: bool, timeout: float
+    arguments: Sequence[str], num_ranks: int, *, on_gpu: bool, timeout: float, quiet: bool = False
 ) -> None:
     """Run `python *arguments` once per rank, over loopback. The first failure ends them all.
 
-    Unlike `paddle.distributed.launch`, this lets ranks share a GPU when there are too few.
+    Unlike `paddle.distributed.launch`, this lets ranks share a GPU when there are too few. With
+    `quiet`, what the ranks write to stderr, such as Paddle's log, is shown only if one fails.
     """
+    if not quiet:
+        return _run(arguments, num_ranks, on_gpu, timeout, None)
+    with tempfile.TemporaryFile("a+", errors="replace") as log:
+        try:
+            _run(arguments, num_ranks, on_gpu, timeout, log)
+        except (RuntimeError, TimeoutError):
+            log.seek(0)
+            sys.stderr.write(log.read())
+            raise
+
+
+def _run(
+    arguments: Sequence[str], num_ranks: int, on_gpu: bool, timeout: float, log: IO[str] | None
+) -> None:
     ranks: list[subprocess.Popen[bytes]] = []
     try:
         for environment in _environments(num_ranks, on_gpu):
-            ranks.append(subprocess.Popen([sys.executable, *arguments], env=environment))
+            ranks.append(
+                subprocess.Popen([sys.executable, *arguments], env=environment, stderr=log)
+            )
         deadline = time.monotonic() + timeout
         while True:
             codes = [rank.poll() for rank in ranks]
