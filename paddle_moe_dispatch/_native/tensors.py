@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._paddle import STREAMS_SHARE_A_POOL, current_place, dtype_name, paddle, without_amp
-from .._paddle.tensors import allocate
+from .._paddle.tensors import allocate, from_numpy
 from .functions import FUNCTIONS
 
 
@@ -39,7 +39,7 @@ def zeros(shape: Sequence[int], dtype: Any, place: Any) -> paddle.Tensor:
 
 def upload(values: NDArray[Any], place: Any) -> paddle.Tensor:
     """A NumPy array as a tensor that any stream may read."""
-    return _copy_to(paddle.to_tensor(values, place=paddle.CPUPlace()), place)
+    return _copy_to(from_numpy(values), place)
 
 
 def _copy_to(on_host: paddle.Tensor, place: Any) -> paddle.Tensor:

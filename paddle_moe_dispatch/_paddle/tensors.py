@@ -5,12 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from . import current_place, paddle, without_amp
+from numpy.typing import NDArray
+
+from . import core, current_place, paddle, without_amp
 
 
 def allocate(shape: Sequence[int], dtype: Any, place: Any) -> paddle.Tensor:
     """`paddle.empty`, on any place."""
     return paddle._C_ops.empty(shape, dtype, place)
+
+
+def from_numpy(values: NDArray[Any]) -> paddle.Tensor:
+    """A copy on the CPU. `paddle.to_tensor` leaks a list on each call."""
+    return core.eager.Tensor(values, paddle.CPUPlace())
 
 
 def filled(value: float, shape: Sequence[int], dtype: Any, place: Any) -> paddle.Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import itertools
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 
 from paddle.base.layer_helper import LayerHelper
 
-from . import dtype_name, extension_utils, framework, paddle
+from . import core, dtype_name, extension_utils, framework, paddle
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -49,6 +50,7 @@ def append_operator(name: str, arguments: Sequence[Any]) -> list[paddle.Tensor]:
 
 def _append(name: str, arguments: Sequence[Any]) -> list[paddle.Tensor]:
     if framework.in_pir_mode():
+        _forbid_second_derivatives()
         return list(paddle._C_ops._run_custom_op(name, *arguments))
     input_names, attribute_names, output_names = extension_utils.parse_op_info(name)
     helper = LayerHelper(name)
@@ -60,6 +62,23 @@ def _append(name: str, arguments: Sequence[Any]) -> list[paddle.Tensor]:
         attrs=dict(zip(attribute_names, arguments[len(input_names) :])),
     )
     return list(outputs.values())
+
+
+@functools.cache
+def _forbid_second_derivatives() -> None:
+    """Paddle 3 takes the results of a custom gradient operator for constants, so a second
+    derivative would silently lack their part. Once they are marked as variables, it raises."""
+    original = core.call_vjp
+
+    def call_vjp(op: Any, *arguments: Any) -> Any:
+        gradients = original(op, *arguments)
+        if op.name().startswith("custom_op.pmd_"):
+            for gradient in itertools.chain.from_iterable(gradients):
+                if gradient is not None and gradient.initialized():
+                    gradient.stop_gradient = False
+        return gradients
+
+    core.call_vjp = call_vjp
 
 
 def give_own_shape(result: Any) -> None:

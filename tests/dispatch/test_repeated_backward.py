@@ -11,7 +11,8 @@ from support.ranks import NCCL, TWO, on_one_rank, on_ranks
 
 import paddle_moe_dispatch as pmd
 
-FREED = "an earlier backward pass freed this graph"
+# With leading axes, Paddle's reshape comes first, and raises in its own words.
+FREED = "an earlier backward pass freed this graph|TensorWrappers of ReshapeGradNode do not exist"
 
 
 def round_trip(world, shape, experts=lambda rows: rows):
@@ -44,7 +45,7 @@ def scenario_retain_graph(world):
                 grad = np.ones(shape, np.float32)
                 paddle.autograd.backward([out], [tensor(grad)], retain_graph=True)
                 backward(out, grad)
-                with pytest.raises(ValueError, match=FREED):
+                with pytest.raises((ValueError, SystemError), match=FREED):
                     backward(out, grad)
             if x.size:
                 assert_bits(x.grad, 6 * grad)
