@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from . import core, current_place, paddle, without_amp
+from . import current_place, paddle, without_amp
 
 
 def allocate(shape: Sequence[int], dtype: Any, place: Any) -> paddle.Tensor:
@@ -17,7 +17,9 @@ def allocate(shape: Sequence[int], dtype: Any, place: Any) -> paddle.Tensor:
 
 def from_numpy(values: NDArray[Any]) -> paddle.Tensor:
     """A copy on the CPU. `paddle.to_tensor` leaks a list on each call."""
-    return core.eager.Tensor(values, paddle.CPUPlace())
+    tensor = allocate([1], paddle.uint8, paddle.CPUPlace())
+    overwrite(tensor, values)  # which sets the shape and the dtype too
+    return tensor
 
 
 def filled(value: float, shape: Sequence[int], dtype: Any, place: Any) -> paddle.Tensor:
