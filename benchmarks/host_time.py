@@ -15,9 +15,11 @@ import sysconfig
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import timing
+from numpy.typing import NDArray
 from shapes import Shape, draw_bfloat16, draw_ids
 
 import paddle_moe_dispatch as pmd
@@ -35,7 +37,7 @@ BESIDE = {
 
 def steps_for(shape: Shape) -> dict[str, Step]:
     rng = np.random.default_rng(0)
-    values = draw_bfloat16(shape.tokens, shape.hidden)
+    values: NDArray[Any] = draw_bfloat16(shape.tokens, shape.hidden)
     if not timing.on_gpu():
         values = rng.random(values.shape, np.float32)
     scores = rng.random((shape.tokens, shape.top_k), np.float32)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._paddle import STREAMS_SHARE_A_POOL, current_place, dtype_name, paddle, without_amp
-from .._paddle.tensors import allocate, from_numpy
+from .._paddle.tensors import allocate, cut_to_nothing, from_numpy
 from .functions import FUNCTIONS
 
 
@@ -23,10 +23,9 @@ def empty(shape: Sequence[int], dtype: Any, place: Any) -> paddle.Tensor:
     tensor = allocate([size or 1 for size in shape], dtype, place)
     if STREAMS_SHARE_A_POOL and paddle.in_dynamic_mode():
         FUNCTIONS["use_streams_pool"](tensor)
-    if all(shape):
-        return tensor
-    with without_amp():
-        return tensor[tuple(slice(size) for size in shape)]
+    if not all(shape):
+        cut_to_nothing(tensor, shape)
+    return tensor
 
 
 def zeros(shape: Sequence[int], dtype: Any, place: Any) -> paddle.Tensor:

@@ -41,6 +41,7 @@ def wrapped_model(model: paddle.nn.Layer) -> paddle.nn.Layer | None:
 def keep_full_precision(layer: paddle.nn.Layer) -> None:
     """Have `paddle.amp.decorate` leave this layer's parameters as they are."""
     layer._cast_to_low_precision = False
+    layer._cast_to_low_precison = False  # as Paddle 2.6 spells it
 
 
 @functools.cache

@@ -27,6 +27,11 @@ def filled(value: float, shape: Sequence[int], dtype: Any, place: Any) -> paddle
     return paddle._C_ops.full(shape, value, dtype, place)
 
 
+def cut_to_nothing(tensor: paddle.Tensor, shape: Sequence[int]) -> None:
+    """Give a new tensor a shape with a 0 in it, and let it keep its memory."""
+    tensor.get_tensor()._set_dims(list(shape))
+
+
 def is_on(tensor: paddle.Tensor, place: Any) -> bool:
     return bool(tensor.place._equals(place))
 

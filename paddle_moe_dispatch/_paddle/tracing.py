@@ -78,7 +78,7 @@ def _forbid_second_derivatives() -> None:
                     gradient.stop_gradient = False
         return gradients
 
-    core.call_vjp = call_vjp
+    core.call_vjp = call_vjp  # type: ignore[assignment]
 
 
 def give_own_shape(result: Any) -> None:

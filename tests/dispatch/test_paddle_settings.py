@@ -6,7 +6,6 @@ import numpy as np
 from support import paddle
 from support import reference as ref
 from support.arrays import assert_bits, tensor
-from support.capabilities import require_gpu_kernel
 from support.dispatch_case import Case
 from support.internals import forced_amp
 from support.ranks import TWO, on_one_rank, on_ranks
@@ -39,8 +38,6 @@ def scenario_amp_casts_no_row_with_leading_axes(world):
 
 
 def scenario_stride_kernels_off(world):
-    if world.size > 1:  # an empty slice that the CPU computes stays there, where NCCL refuses it
-        require_gpu_kernel("slice")
     paddle.set_flags({"FLAGS_use_stride_kernel": False})
     try:
         for dtype in ref.FLOATS:

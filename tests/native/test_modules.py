@@ -12,6 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from support import paddle, release
 from support.builds import cache_with_objects_only, modules_in
+from support.capabilities import require_cpu_predictor
 from support.processes import output_of
 from support.saved_models import by_jit
 
@@ -31,6 +32,7 @@ assert not is_built()
 FIRST_USES = {
     **{
         runner: f"""
+from support.capabilities import require_cpu_predictor
 from support import release, saved_models
 result = saved_models.{runner}({str(MODEL)!r}, release.model_inputs())
 assert result.tolist() == saved_models.by_jit({str(MODEL)!r}, release.model_inputs()).tolist()
@@ -57,6 +59,8 @@ assert choose(logits).tolist() == chosen
 
 @pytest.mark.parametrize("use", FIRST_USES)
 def test_a_module_is_built_on_first_use(use, tmp_path):
+    if use == "by_inference":
+        require_cpu_predictor()
     cache = cache_with_objects_only(tmp_path)
     output_of("-c", PROLOGUE + FIRST_USES[use], **cache)
     assert modules_in(tmp_path) == ["core", "expert_choice"]
@@ -65,6 +69,7 @@ def test_a_module_is_built_on_first_use(use, tmp_path):
 def test_a_cpp_program_runs_a_saved_model(tmp_path):
     """The wheel's libpaddle.so stands in for Paddle Inference's library, which is not on PyPI. It
     refers to Python's symbols, so libpython is linked, but no interpreter is ever started."""
+    require_cpu_predictor()
     python = Path(*map(sysconfig.get_config_var, ["LIBDIR", "INSTSONAME"]))
     if ".so" not in python.suffixes or not python.exists():
         pytest.skip("this Python has no shared library")

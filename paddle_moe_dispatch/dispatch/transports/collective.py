@@ -12,8 +12,9 @@ from functools import cached_property
 from typing import NoReturn
 
 from ..._native import exchange, ops
-from ..._native.tensors import read
+from ..._native.tensors import empty, read
 from ..._paddle import paddle
+from ..._paddle.tensors import row_view
 from ...comm import agreement, collectives
 from ...comm.groups import Group
 from ...ops.permutation import sum_rows
@@ -32,7 +33,8 @@ class _Link:
     @cached_property
     def send_ranks(self) -> paddle.Tensor:
         """One for each row of the send buffer. A forward dispatch never asks for it."""
-        return self.all_send_ranks[: sum(self.tokens_sent)]
+        ranks, count = self.all_send_ranks, sum(self.tokens_sent)
+        return row_view(ranks, 0, count) if count else empty([0], ranks.dtype, ranks.place)
 
 
 class CollectiveTransport:
