@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import paddle
+from support.internals import call_operator
 from support.processes import ROOT
 
 from paddle_moe_dispatch._native.build.toolchain import find_cxx, run
-from paddle_moe_dispatch._native.ops import run_procedure
 
 CHECK = """
 #include <cstdio>
@@ -45,13 +45,13 @@ def test_which_pairs_of_gpus_are_refused(tmp_path):
 
 def test_connecting_checks_the_other_ranks_gpu(gpu):
     number = 2**30
-    (export,) = run_procedure("peer_open", number, -1, 0, 0, 2, 4, 64, 10**9, 0, -1)
+    (export,) = call_operator("peer_open", number, -1, 0, 0, 2, 4, 64, 10**9, 0, -1)
     try:
         mine = export.numpy().tobytes()
         theirs = (mine[:128] + b"FFFF:FF:1F.0").ljust(len(mine), b"\0")
         both = paddle.to_tensor(np.frombuffer(mine + theirs, np.uint8), place=paddle.CPUPlace())
         with pytest.raises(RuntimeError, match=r"FFFF:FF:1F\.0 of rank 1 .* native atomics"):
-            run_procedure("peer_connect", number, both)
+            call_operator("peer_connect", number, both)
     finally:
-        run_procedure("peer_disconnect", number)
-        run_procedure("peer_close", number, paddle.to_tensor([0]), 0)
+        call_operator("peer_disconnect", number)
+        call_operator("peer_close", number, paddle.to_tensor([0]), 0)
