@@ -18,6 +18,7 @@ MOVED: dict[str, list[str]] = {
     "distributed.dispatcher": ["dispatch.dispatcher"],
     "distributed.groups": ["comm.groups"],
     "distributed.handle": ["dispatch.handle"],
+    "distributed.local_transport": ["_moved"],
     "distributed.local_ranks": ["testing.local_ranks"],
     "distributed.peer_channel": ["dispatch.transports.peer_channel"],
     "distributed.placement": ["dispatch.placement"],
@@ -26,6 +27,10 @@ MOVED: dict[str, list[str]] = {
     "nn.optimizer": ["training.optimizer"],
     "nn.parallel": ["comm.groups", "training.groups"],
 }
+
+
+class LocalTransport:
+    """Part of a one-rank `Dispatcher` that 0.1.0 pickled. It has no state, and is dropped."""
 
 
 def register() -> None:

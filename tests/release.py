@@ -5,6 +5,7 @@ not change either.
 """
 
 import json
+import pickle
 
 from support import paddle
 from support.internals import core
@@ -15,6 +16,7 @@ from support.release import (
     K,
     exported_operators,
     layer_and_optimizer,
+    model_inputs,
     public_interface,
     train_step,
 )
@@ -43,6 +45,15 @@ def store_checkpoint(folder):
     (folder / "next_outputs.json").write_text(json.dumps(outputs) + "\n")
 
 
+def store_pickle(folder):
+    paddle.seed(3)
+    options = [{"selection_bias": True, "padding_alignment": 2}, {"expert_choice": True}]
+    layers = [pmd.MoELayer(H, 2, 4, K, shared_intermediate_size=2, **one) for one in options]
+    x = paddle.to_tensor(model_inputs()[1]).unsqueeze(0)
+    pairs = [(layer, layer(x).numpy().tolist()) for layer in layers]
+    (folder / "layers.pickle").write_bytes(pickle.dumps(pairs))
+
+
 def main():
     paddle.set_device("cpu")
     release = RELEASES / pmd.__version__
@@ -54,6 +65,8 @@ def main():
             (release / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     store_model(folder)
     store_checkpoint(folder)
+    if folder.name != "paddle2":  # which cannot pickle a parameter
+        store_pickle(folder)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Programs, models and checkpoints from each release keep working. Never edit releases/."""
 
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -104,6 +105,15 @@ def test_the_model_holds_every_operator(folder):
     program = b"".join(path.read_bytes() for path in folder.glob("model.*"))
     operators = json.loads((folder.parent / "operators.json").read_text())
     assert [name for name in operators if name.encode() not in program] == []
+
+
+@each_release
+@pytest.mark.skipif(paddle.__version__.startswith("2."), reason="Paddle 2 pickles no layer")
+def test_the_pickled_layers(folder):
+    paddle.set_device("cpu")
+    x = paddle.to_tensor(release.model_inputs()[1])
+    for layer, expected in pickle.loads((folder / "paddle3/layers.pickle").read_bytes()):
+        assert_allclose(layer(x.unsqueeze(0)).numpy(), expected, rtol=1e-5, atol=1e-6)
 
 
 @each_stored

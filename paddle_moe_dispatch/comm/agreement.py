@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._native.tensors import read, upload
+from .._paddle import paddle
 from . import collectives
 from .groups import Group
 
@@ -38,6 +39,10 @@ def label(text: str) -> int:
     word = zlib.crc32(text.encode(errors="replace")) >> 1
     _labels[word] = text
     return word
+
+
+# The call of a rank that is about to exchange gradients.
+BACKWARD = label("backward")
 
 
 def text_of(word: int) -> str:
@@ -67,17 +72,41 @@ def swap(group: Group, words: Words) -> Words:
     return table
 
 
+def gather(group: Group, words: paddle.Tensor) -> tuple[paddle.Tensor, Words]:
+    """Every rank's record, where the group exchanges and on the host.
+
+    This rank may meet ranks that still wait in a backward pass which it has left. They raise, and
+    it waits for their next call.
+    """
+    while True:
+        gathered = collectives.all_gather(group, words)
+        table = read(gathered).reshape(group.nranks, -1)
+        in_backward = table[:, CALL] == BACKWARD
+        if in_backward[group.rank] or not in_backward.any():
+            return gathered, table
+
+
 def refuse(group: Group, error: Exception) -> NoReturn:
-    """Send `error` in place of the record that the other ranks wait for. All of them raise it."""
+    """Send `error` in place of the record that the other ranks wait for. All of them raise it.
+
+    This rank keeps an error of a special class, such as MemoryError, for its caller's handlers.
+    """
     try:
         swap(group, refusal(group.nranks, error))
     except _KINDS as shared:
-        raise shared from error
+        if type(error) in _KINDS:
+            raise shared from error
     raise error
 
 
 def raise_unless_in_step(table: Words) -> None:
     """Raise if a rank refused, or if the ranks are in different calls."""
+    in_backward = table[:, CALL] == BACKWARD
+    if in_backward.any() and not in_backward.all():
+        raise RuntimeError(
+            f"rank {in_backward.argmin()} is not in this backward pass: it raised there, or ran the"
+            " forward pass under no_grad, or did not call backward()"
+        )
     if table[:, REFUSAL].any():
         refusers = np.flatnonzero(table[:, REFUSAL]).tolist()
         texts = (table[rank, BODY].tobytes().rstrip(b"\0") for rank in refusers)
@@ -113,18 +142,15 @@ def on_every_rank(group: Group | None, call: str, step: Callable[[], Result]) ->
     try:
         text = json.dumps(step()).encode()
     except Exception as error:
-        if type(error) in _KINDS:
-            refuse(group, error)
-        _all_gather(group, refusal(group.nranks, error))
-        raise  # this rank keeps its own kind of error, such as FileNotFoundError
+        refuse(group, error)
     table = swap(group, record(group.nranks, [0, label(call), len(text)], text))
     sizes, bodies = table[:, _RESULT_BYTES].tolist(), table[:, BODY]
     if max(sizes) > _BODY_BYTES:
         padded = text.ljust(-(-max(sizes) // 4) * 4)
-        bodies = _all_gather(group, np.frombuffer(padded, np.int32))
+        mine = upload(np.frombuffer(padded, np.int32), collectives.place_of(group))
+        bodies = read(collectives.all_gather(group, mine)).reshape(group.nranks, -1)
     return [json.loads(body.tobytes()[:size]) for body, size in zip(bodies, sizes)]
 
 
 def _all_gather(group: Group, words: Words) -> Words:
-    gathered = collectives.all_gather(group, upload(words, collectives.place_of(group)))
-    return read(gathered).reshape(group.nranks, -1)
+    return gather(group, upload(words, collectives.place_of(group)))[1]

@@ -62,7 +62,7 @@ def new_group(ranks: Sequence[int]) -> Group:
     if not dist.is_initialized():
         return Group(-1, -1, members)
     with safe_gloo_groups():
-        return dist.new_group(members)
+        return copy_by_reference(dist.new_group(members))
 
 
 @contextmanager

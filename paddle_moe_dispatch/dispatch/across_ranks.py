@@ -40,6 +40,8 @@ class AcrossRanks:
             self.guard.refuse(error, along_route=False)
         arrival = pending.wait()
         came, headers = arrival.unpacked, arrival.headers
+        if headers is None and self.guard.is_checking():
+            arrival.read_headers()  # raises now, since a rank that refused joins no later check
 
         # A rank that has read no headers must assume that another needs gradients.
         wanted = {}
@@ -97,6 +99,7 @@ class AcrossRanks:
         like = (list(out.shape), out.dtype, out.place)
 
         def backward(grads: Sequence[MaybeTensor], saved: Sequence[MaybeTensor]) -> list[Any]:
+            self.guard.check_backward(path.checksum)
             grad = zeros(*like) if grads[0] is None else grads[0]
             weighted = Summands(saved[0], saved[1], saved[2], float8_format) if saved else None
             return transport.send_gradient(path, grad, weighted).wait()
@@ -118,6 +121,7 @@ class AcrossRanks:
         ]
 
         def backward(grads: Sequence[MaybeTensor], _: Sequence[MaybeTensor]) -> list[Any]:
+            self.guard.check_backward(path.checksum)
             found = []
             for grad, (name, shape, columns, dtype) in zip(grads, likes):
                 if grad is None:  # this rank adds nothing, but the others wait for it

@@ -43,10 +43,10 @@ class Dispatcher:
             GPUs' memory and has the host read nothing, so N is fixed, rows past
             `expert_offsets[-1]` are unspecified, and `sent.check()` reports errors. All ranks must
             then make the Dispatcher together.
-        always_check: compare the ranks' inputs in every `combine` and `dispatch(handle=)`, so that
-            a bad or differing one raises on all ranks. On a GPU each check makes the host wait, so
-            by default only the first eight calls have one, and none with `"peer"`. On the CPU,
-            every call has one.
+        always_check: compare the ranks' inputs in every call, so that a bad or differing one
+            raises on all ranks. On a GPU each check makes the host wait, so by default only the
+            first eight calls of `combine` and `dispatch(handle=)` have one, and none with `"peer"`.
+            On the CPU, every call has one.
         **options: for `"peer"`, the fields of `PeerOptions`. It needs `max_tokens`.
 
     Attributes:
@@ -108,6 +108,12 @@ class Dispatcher:
         elif ranks:
             self._ranks = AcrossRanks(ranks, CollectiveTransport(ranks), always_check)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if vars(self).pop("_transport", None):  # pickled by 0.1.0, which could on one rank only
+            self.padding_alignment = vars(self).pop("_alignment")
+            self.name, self._ranks = "", None
+
     @untraced
     def dispatch(
         self,
@@ -120,7 +126,7 @@ class Dispatcher:
         handle: Handle | None = None,
     ) -> Dispatched:
         """Send each token to its experts. Bad input on one rank raises on all of them. With the
-        peer transport, the others raise only in `sent.check()`.
+        peer transport and no `always_check`, the others raise only in `sent.check()`.
 
         Args:
             x: `[..., H]` of any dtype, or float8 rows with their scales `(x, scale)`.

@@ -32,13 +32,13 @@ class Guard:
         """Raise `error`, on every rank if the call that the others are in can tell them."""
         if paddle.in_dynamic_mode() and not along_route:
             self._transport.refuse(error)
-        if paddle.in_dynamic_mode() and self._group and self._is_checking():
+        if paddle.in_dynamic_mode() and self._group and self.is_checking():
             agreement.refuse(self._group, error)
         raise error
 
     def check(self, find_terms: Callable[[], Terms]) -> None:
         """Before a call along a known route. `find_terms` raises if this rank's input is bad."""
-        if not (self._group and self._is_checking()):
+        if not (self._group and self.is_checking()):
             return
         try:
             words = agreement.record(self._group.nranks, find_terms())
@@ -48,5 +48,11 @@ class Guard:
         # Only a check that passed counts, since every rank is sure to have made that one.
         self._checks_left = max(self._checks_left - 1, 0)
 
-    def _is_checking(self) -> bool:
+    def check_backward(self, route: int) -> None:
+        """Before gradients cross. A rank that has left the backward pass says so in its next call,
+        whose header this one meets. A transport that checks itself sends no such header."""
+        if self._always and not self._transport.checks_itself:
+            self.check(lambda: Terms(call=agreement.BACKWARD, route=route))
+
+    def is_checking(self) -> bool:
         return (self._always or self._checks_left > 0) and not is_capturing()

@@ -6,6 +6,7 @@ Unless something is wrong, reading them takes the same few NumPy calls for any n
 
 from __future__ import annotations
 
+import zlib
 from typing import NamedTuple
 
 import numpy as np
@@ -46,6 +47,7 @@ class Terms(NamedTuple):
     grad_enabled: int = 0
     x_needs_grad: int = 0
     weights_need_grad: int = 0
+    serial: int = 0  # counts a rank's dispatches
 
 
 _AT = Terms(*range(len(Terms._fields)))  # each term's position
@@ -111,6 +113,7 @@ class Headers:
         tokens: `[source rank, destination rank]`.
         dropped: by source rank.
         rows: each rank's N.
+        route: a checksum that tells this dispatch from others, even of equal counts.
         x_needs_grad, weights_need_grad: on any rank.
     """
 
@@ -123,6 +126,7 @@ class Headers:
         self.slots = table[:, agreement.BODY][:, : placement.num_experts]
         self.tokens = table[:, agreement.BODY.stop :]
         self.dropped = table[:, _NUM_DROPPED]
+        self.route = zlib.crc32(table[:, _AT.serial].tobytes()) >> 1
         needs = table[:, _AT.x_needs_grad : _AT.weights_need_grad + 1].any(axis=0)
         self.x_needs_grad, self.weights_need_grad = map(bool, np.ravel(needs))
         if needs.any() and not table[:, _AT.grad_enabled].all():

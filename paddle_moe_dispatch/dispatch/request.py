@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, NamedTuple
 
 from .._arguments import MAX_ROWS
@@ -13,6 +14,8 @@ from .._paddle import paddle
 from .._paddle.tensors import is_on
 from .header import DISPATCH, dtype_code, row_terms, width
 from .placement import Placement
+
+_serials = itertools.count()
 
 
 class Request(NamedTuple):
@@ -52,5 +55,6 @@ class Request(NamedTuple):
             grad_enabled=grad_enabled,
             x_needs_grad=grad_enabled and not self.x.stop_gradient,
             weights_need_grad=grad_enabled and weights is not None and not weights.stop_gradient,
+            serial=next(_serials) & MAX_ROWS,
         )
         return list(map(int, terms))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from .._paddle.optimizers import GlobalNormClip, OptimizerWrapper, Pairs, replac
 from ..comm.groups import dist
 from ..nn.layer import MoELayer, moe_layers
 from . import groups
+
+_model_numbers = itertools.count(1)  # two models may have layers at the same paths
 
 
 def distributed_optimizer(optimizer: Any, model: paddle.nn.Layer) -> Any:
@@ -46,9 +49,10 @@ def distributed_optimizer(optimizer: Any, model: paddle.nn.Layer) -> Any:
     groups.require_data_parallel("distributed_optimizer")
     for path, layer in layers.items():
         _require_replicas(path, layer)
+    number = next(_model_numbers)
     for path, layer in layers.items():
         _copy_to_replicas(layer)
-        layer.dispatcher.name = path
+        layer.dispatcher.name = f"{path} in model {number}".lstrip()
     replicas = {
         id(parameter): layer.replica_group.nranks
         for layer in layers.values()

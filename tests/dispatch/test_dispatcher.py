@@ -111,7 +111,7 @@ def scenario_what_crosses_the_wire(world):
         assert sent.tokens_per_expert_list == case.routes[world.rank].tokens_per_expert.tolist()
         paddle.autograd.backward([case.dispatcher.combine(sent.tokens, sent.handle)], [grad])
     check = ["all_gather", "read"] if paddle.get_device() == "cpu" else []
-    crossings = ["all_gather", "read", out, *check, back, out, back, back]
+    crossings = ["all_gather", "read", out, *check, back, *check, out, *check, back, back]
     assert calls == (crossings if world.size > 1 else ["read"])
 
 

@@ -88,19 +88,54 @@ def scenario_different_calls_handles_and_names(world):
 def scenario_an_error_under_a_guard(world):
     case, sent = make(world)
     x, ids = tensor(case.xs[world.rank]), tensor(case.ids[world.rank])
-    message = "^rank 0: ZeroDivisionError: division by zero"
-    with pytest.raises(RuntimeError, match=message):
+    kind, message = RuntimeError, "^rank 0: ZeroDivisionError: division by zero"
+    if world.rank == 0:
+        kind, message = ZeroDivisionError, "^division by zero"
+    with pytest.raises(kind, match=message):
         with case.dispatcher.guard(sent.handle):
             1 / world.rank
         case.dispatcher.combine(sent.tokens, sent.handle)
-    at_once = world.peer and world.rank == 0
-    with (
-        pytest.raises(ZeroDivisionError) if at_once else pytest.raises(RuntimeError, match=message)
-    ):
+    with pytest.raises(kind, match=message):
         with case.dispatcher.guard():
             1 / world.rank
-        case.dispatcher.dispatch(x, ids).check()
+        sent = case.dispatcher.dispatch(x, ids)
+        case.dispatcher.combine(sent.tokens, sent.handle)
     case.round_trip()
+
+
+def scenario_two_routes_of_equal_counts(world):
+    if world.peer:
+        pytest.skip("its barriers find this, and stop the channel")
+    dispatcher, x = pmd.Dispatcher(world.size), ones(2, 1)
+    both = [dispatcher.dispatch(x, tensor(np.array(ids))) for ids in ([0, 1], [1, 0])]
+    used = both[world.rank == 0]
+    with pytest.raises(ValueError, match="disagree on the checksum of the handle's route"):
+        dispatcher.combine(used.tokens, used.handle)
+
+
+def scenario_a_rank_that_misses_the_backward_pass(world):
+    if world.peer:
+        pytest.skip("its barriers find this, and stop the channel")
+    case, _ = make(world, always_check=True)
+    dispatcher, ids = case.dispatcher, tensor(np.arange(3 * world.size))
+
+    def fail(_):
+        raise MemoryError("no room")
+
+    for fault in ("raises", "no_grad", "skips"):
+        here = fault if world.rank == 1 else None
+        x = tensor(np.ones((3 * world.size, 2), np.float32), grad=True)
+        sent = dispatcher.dispatch(x, ids)
+        y = sent.tokens * 2
+        if here == "raises":
+            y.register_hook(fail)
+        with paddle.set_grad_enabled(here != "no_grad"):
+            out = dispatcher.combine(y, sent.handle)
+        if here in (None, "raises"):
+            message = "no room" if here else "rank 1 is not in this backward pass"
+            with pytest.raises(Exception, match=message):
+                out.sum().backward()
+        case.round_trip()
 
 
 def scenario_which_calls_are_checked(world):

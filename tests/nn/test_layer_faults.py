@@ -85,9 +85,12 @@ def scenario_ranks_that_call_different_layers(world):
     for layer, values in zip(model, expected):
         assert_array_equal(layer(x).numpy(), values)
     last = world.size - 1
-    with pytest.raises(
-        ValueError, match=f"layer .* called: rank {last} has '1' and rank 0 has '0'"
-    ):
+    message = rf"layer .* called: rank {last} has '1 in model \d+' and rank 0 has '0 in model"
+    with pytest.raises(ValueError, match=message):
+        model[int(world.rank == last)](x)
+    for layer in model:  # as two models, in which both have the empty path
+        pmd.distributed_optimizer(paddle.optimizer.SGD(0.1, layer.parameters()), layer)
+    with pytest.raises(ValueError, match="disagree on the layer"):
         model[int(world.rank == last)](x)
     assert_array_equal(model[1](x).numpy(), expected[1])
 
@@ -95,6 +98,7 @@ def scenario_ranks_that_call_different_layers(world):
 def scenario_a_copy_is_equal_apart_and_made_alone(world):
     groups = [None] if world.size < 4 else [None, pmd.expert_groups(2)[0]]
     for group in groups:
+        assert copy.deepcopy(group) is group
         layer, x = make(world, group=group, aux_loss_weight=0.1), tensor(draw(world))
         expected = layer(x).numpy()
         with mock.patch.object(collectives, "all_gather", side_effect=AssertionError):

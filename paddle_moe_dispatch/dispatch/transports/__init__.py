@@ -1,1 +1,1 @@
-"""Ways to move rows between ranks. They check nothing and record no gradients."""
+"""Ways to move rows between ranks. They guard no call and record no gradients."""

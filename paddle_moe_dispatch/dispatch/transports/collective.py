@@ -6,13 +6,12 @@ that rank's experts on arrival.
 
 from __future__ import annotations
 
-import zlib
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NoReturn
 
 from ..._native import exchange, ops
-from ..._native.tensors import empty, read
+from ..._native.tensors import empty
 from ..._paddle import paddle
 from ..._paddle.tensors import row_view
 from ...comm import agreement, collectives
@@ -48,8 +47,8 @@ class CollectiveTransport:
         plan, payload = request.plan(place, host_reads=True)
 
         def finish() -> Arrival:
-            gathered = collectives.all_gather(group, plan.header)
-            headers = Headers(read(gathered), placement)
+            gathered, table = agreement.gather(group, plan.header)
+            headers = Headers(table, placement)
             sent, received = headers.tokens[group.rank], headers.tokens[:, group.rank]
             link = _Link(plan.send_map, plan.send_ranks, sent.tolist(), received.tolist())
             came = exchange.unpack(
@@ -62,8 +61,7 @@ class CollectiveTransport:
                 padding_alignment=request.padding_alignment,
                 num_rows=int(headers.rows[group.rank]),
             )
-            checksum = zlib.crc32(headers.slots.tobytes(), zlib.crc32(headers.tokens.tobytes()))
-            path = Path(came.row_map, came.expert_indices, came.expert_offsets, link, checksum >> 1)
+            path = Path(came.row_map, came.expert_indices, came.expert_offsets, link, headers.route)
             return Arrival(came, plan.num_dropped, path, lambda: headers, headers)
 
         return Pending(finish)
