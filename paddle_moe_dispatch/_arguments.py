@@ -48,7 +48,7 @@ def integer(value: Any, name: str, low: int, high: int | None = None) -> int:
     if value < low or (high is not None and value > high):
         expected = f"at least {low}" if high is None else f"{low} to {high}"
         raise ValueError(f"{name} is {value}; expected {expected}")
-    return min(value, _MAX_ATTRIBUTE)
+    return value if value < _MAX_ATTRIBUTE else _MAX_ATTRIBUTE
 
 
 def optional_integer(value: Any, name: str, low: int, high: int | None = None) -> int:
@@ -63,7 +63,7 @@ def one_of(value: Any, name: str, *choices: str) -> str:
 
 def flag(value: Any, name: str) -> bool:
     """A text such as "False" would count as true."""
-    if isinstance(value, (str, bytes, list, tuple, dict, set)):
+    if type(value) is not bool and isinstance(value, (str, bytes, list, tuple, dict, set)):
         raise TypeError(f"{name} is {value!r}; expected True or False")
     return bool(value)
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ops/results.h"
+
 namespace pmd {
 
 int64_t FixedRows(int64_t num_experts, int64_t alignment, int64_t capacity, bool pad_to_capacity,
@@ -12,7 +14,7 @@ int64_t FixedRows(int64_t num_experts, int64_t alignment, int64_t capacity, bool
   return limit(limit(num_experts) * limit(RoundUp(limit(capacity), limit(alignment))));
 }
 
-Tensors DigestInto(int32_t* host_counts, const Tensor& expert_idx, const Tensor& priority,
+Tensors DigestInto(const EagerDigest* eager, const Tensor& expert_idx, const Tensor& priority,
                    const Tensor& expert_rows, int64_t num_experts, int64_t padding_alignment,
                    int64_t capacity, bool pad_to_capacity, int64_t max_rows) {
   const Device device(expert_idx, "expert_idx");
@@ -37,11 +39,16 @@ Tensors DigestInto(int32_t* host_counts, const Tensor& expert_idx, const Tensor&
               " and padding_alignment ", padding_alignment, " makes 2^31 rows or more for ",
               num_experts, " experts; expected fewer");
 
-  const Tensor row_map = device.Empty({slots.num_tokens, slots.top_k});
-  const Tensor counts = device.Empty({num_experts}), offsets = device.Empty({num_experts + 1});
-  const Tensor num_dropped = device.Empty({1});
+  int32_t* const host_counts = eager ? eager->host_counts : nullptr;
+  const int64_t most_padding = Min(num_experts, slots.size()) * (args.alignment - 1);
+  const int64_t most_rows = fixed_rows == kAny ? slots.size() + most_padding : fixed_rows;
+  const int64_t most_words = slots.size() + most_rows + 2 * num_experts + 2;
+  Results results(device, eager, 4 * most_words + sizeof(DigestStatus), 6);
+  const Tensor row_map = results.Empty({slots.num_tokens, slots.top_k});
+  const Tensor counts = results.Empty({num_experts}), offsets = results.Empty({num_experts + 1});
+  const Tensor num_dropped = results.Empty({1});
   const Tensor status =
-      host_counts ? Tensor() : device.Empty({kDigestStatusFields}, DataType::INT64);
+      host_counts ? Tensor() : results.Empty({kDigestStatusFields}, DataType::INT64);
   Tensor expert_indices;
   args.row_map = DataOf<int32_t>(row_map);
   args.counts = DataOf<int32_t>(counts);
@@ -49,7 +56,7 @@ Tensors DigestInto(int32_t* host_counts, const Tensor& expert_idx, const Tensor&
   args.num_dropped = DataOf<int32_t>(num_dropped);
   args.status = DataOf<DigestStatus>(status);
   const auto make_room = [&](int64_t rows) {
-    expert_indices = device.Empty({rows});
+    expert_indices = results.Empty({rows});
     args.expert_indices = DataOf<int32_t>(expert_indices);
     args.max_rows = rows;
   };
@@ -58,15 +65,17 @@ Tensors DigestInto(int32_t* host_counts, const Tensor& expert_idx, const Tensor&
     const auto read_rows = [&] {
       DigestArgs reading = args;
       reading.mails_counts = host_counts != nullptr;
-      const Mailbox& mail = DigestAndRead(ctx, reading, slots, [] {});
+      const Mailbox& mail = DigestAndRead(ctx, reading, slots, [&] {
+        if (!eager || !eager->behind || most_padding > 0 || capacity != kUnset) return;
+        eager->behind({args.row_map, nullptr, slots.num_tokens, slots.top_k, slots.size()});
+      });
       if (host_counts) std::copy_n(mail.counts, num_experts + 1, host_counts);
       return mail.status.rows_needed;
     };
     // expert_indices is written before N is known, into room for the most rows there can be.
     // A huge alignment makes that bound too loose, so then a first digest finds N.
-    const int64_t most_padding = Min(num_experts, slots.size()) * (args.alignment - 1);
     if (fixed_rows == kAny && most_padding <= (1 << 20)) {
-      make_room(Min(slots.size() + most_padding, kMaxRows));
+      make_room(Min(most_rows, kMaxRows));
       Shrink(expert_indices, {read_rows()});
     } else {
       make_room(fixed_rows == kAny ? read_rows() : fixed_rows);

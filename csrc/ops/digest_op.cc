@@ -5,11 +5,13 @@
 namespace pmd {
 namespace {
 
+template <bool kEager>
 Tensors RoutemapDigest(const Tensor& expert_idx, const Tensor& priority, const Tensor& expert_rows,
                        int64_t num_experts, int64_t padding_alignment, int64_t capacity,
                        bool pad_to_capacity, int64_t max_rows) {
-  return DigestInto(nullptr, expert_idx, priority, expert_rows, num_experts, padding_alignment,
-                    capacity, pad_to_capacity, max_rows);
+  const EagerDigest eager;
+  return DigestInto(kEager ? &eager : nullptr, expert_idx, priority, expert_rows, num_experts,
+                    padding_alignment, capacity, pad_to_capacity, max_rows);
 }
 
 Shapes DigestShapes(const Shape& expert_idx, const MaybeShape&, const MaybeShape&,
@@ -37,6 +39,7 @@ PMD_BUILD_OP(pmd_routemap_digest)
     .Outputs({"RowMap", "Counts", "Offsets", "ExpertIndices", "NumDropped", "Status"})
     .Attrs({"num_experts: int64_t", "padding_alignment: int64_t", "capacity: int64_t",
             "pad_to_capacity: bool", "max_rows: int64_t"})
-    .SetKernelFn(PMD_KERNEL(pmd::RoutemapDigest))
+    .SetKernelFn(PD_KERNEL(pmd::RoutemapDigest<false>),
+                 pmd::AsDirectKernel(pmd::RoutemapDigest<true>))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::DigestShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::DigestDtypes));

@@ -71,6 +71,13 @@ Tensor RowsLike(const Device& device, const Tensor& like, int64_t num_rows) {
   return device.Empty({num_rows, like.shape()[1]}, like.dtype());
 }
 
+Tensors ScatterBy(const Device& device, const RowMap& map, const Tensor& x, const Tensor& scale) {
+  const Tensor y = RowsLike(device, x, map.num_rows);
+  const Tensor y_scale = RowsLike(device, scale, map.num_rows);
+  device.Run([&](auto ctx) { Scatter(ctx, {map, PlaneOf(x, y), {PlaneOf(scale, y_scale)}}); });
+  return {y, y_scale};
+}
+
 Tensors ScatterRows(const Tensor& x, const Tensor& scale, const Tensor& row_map,
                     const Tensor& expert_indices) {
   const Device device(x, "x");
@@ -79,10 +86,7 @@ Tensors ScatterRows(const Tensor& x, const Tensor& scale, const Tensor& row_map,
   device.RequireHere(expert_indices, "the route");
   const RowMap map = RowMapOf(row_map, expert_indices);
   RequireTokens(x, scale, map.num_tokens);
-  const Tensor y = RowsLike(device, x, map.num_rows);
-  const Tensor y_scale = RowsLike(device, scale, map.num_rows);
-  device.Run([&](auto ctx) { Scatter(ctx, {map, PlaneOf(x, y), {PlaneOf(scale, y_scale)}}); });
-  return {y, y_scale};
+  return ScatterBy(device, map, x, scale);
 }
 
 Tensor SumRows(const Tensor& y, const Tensor& row_map) {

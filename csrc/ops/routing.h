@@ -52,6 +52,9 @@ Tensor Absent();
 // `num_rows` rows like those of `like`, or Absent().
 Tensor RowsLike(const Device& device, const Tensor& like, int64_t num_rows);
 
+// The rows and their scales, from inputs that have been checked.
+Tensors ScatterBy(const Device& device, const RowMap& map, const Tensor& x, const Tensor& scale);
+
 // The scatter and the plain gather as whole operators. Each is the other's gradient.
 Tensors ScatterRows(const Tensor& x, const Tensor& scale, const Tensor& row_map,
                     const Tensor& expert_indices);

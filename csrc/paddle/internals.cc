@@ -36,6 +36,16 @@ size_t BytesOf(const Tensor& tensor) {
   return std::max<int64_t>(tensor.numel(), 1) * phi::SizeOf(tensor.dtype());
 }
 
+Tensor WithoutMemory(const Shape& shape, DataType dtype, size_t offset) {
+  Tensor tensor;
+  // set_meta() refuses to replace the meta that a new tensor has.
+  auto& meta =
+      const_cast<phi::DenseTensorMeta&>(paddle::experimental::SetKernelOutput(&tensor)->meta());
+  meta = {dtype, common::make_ddim(shape)};
+  meta.offset = offset;
+  return tensor;
+}
+
 }  // namespace
 
 void RaiseValueError(const std::string& message) {
@@ -48,10 +58,8 @@ void RaiseRuntimeError(const std::string& message) {
 
 // What Paddle's `empty` does, less its search for a kernel, which takes most of its time.
 Tensor Allocate(const Shape& shape, DataType dtype, const phi::Place& place, void* stream) {
-  Tensor tensor;
-  phi::DenseTensor* dense = paddle::experimental::SetKernelOutput(&tensor);
-  // set_meta() refuses to replace the meta that a new tensor has.
-  const_cast<phi::DenseTensorMeta&>(dense->meta()) = {dtype, common::make_ddim(shape)};
+  Tensor tensor = WithoutMemory(shape, dtype, 0);
+  phi::DenseTensor* dense = &DenseOf(tensor);
 #ifdef PMD_STREAMS_SHARE_A_POOL
   if (place.GetType() == phi::AllocationType::GPU) {
     const phi::Stream pool(reinterpret_cast<phi::StreamId>(stream));
@@ -63,6 +71,12 @@ Tensor Allocate(const Shape& shape, DataType dtype, const phi::Place& place, voi
   if (is_empty) dense->Resize({1});
   paddle::experimental::DeviceContextPool::Instance().Get(place)->Alloc(dense, dtype);
   if (is_empty) Shrink(tensor, shape);
+  return tensor;
+}
+
+Tensor PartOf(const Tensor& block, size_t offset, const Shape& shape, DataType dtype) {
+  Tensor tensor = WithoutMemory(shape, dtype, offset);
+  MemoryOf(tensor) = MemoryOf(block);
   return tensor;
 }
 

@@ -26,6 +26,9 @@ using Tensors = std::vector<Tensor>;
 Tensor Allocate(const Shape& shape, DataType dtype, const phi::Place& place,
                 void* stream = nullptr);
 
+// A tensor on part of `block`'s memory, from byte `offset` on.
+Tensor PartOf(const Tensor& block, size_t offset, const Shape& shape, DataType dtype);
+
 Tensor Zeros(const Shape& shape, DataType dtype, const phi::Place& place);
 
 // Under stream_guard, Paddle 2's `empty` hands out memory that work queued on the default stream

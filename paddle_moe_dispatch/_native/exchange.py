@@ -40,7 +40,7 @@ class Payload(NamedTuple):
     weights: MaybeTensor
 
 
-def digest_for_dispatch(
+def dispatch_on_one_rank(
     x: Tensor,
     scale: MaybeTensor,
     expert_idx: Tensor,
@@ -51,8 +51,8 @@ def digest_for_dispatch(
     capacity: int,
 ) -> list[Tensor]:
     """The fields of a `Route`, but in place of its status a CPU tensor: each expert's count, then
-    the number of dropped slots. `x`, `scale` and `weights` are only checked."""
-    return FUNCTIONS["digest_for_dispatch"](
+    the number of dropped slots. Then the results of `permute`. `weights` are only checked."""
+    return FUNCTIONS["dispatch_on_one_rank"](
         x, scale, expert_idx, weights, priority, num_experts, padding_alignment, capacity
     )
 

@@ -36,8 +36,9 @@ TENSOR_TYPES: tuple[type, ...] = (
     *(getattr(paddle.pir, name) for name in ("Value", "OpResult") if hasattr(paddle.pir, name)),
 )
 
+# Keyed by class and hash, since comparing two of Paddle's dtypes takes a microsecond.
 _DTYPE_NAMES = {
-    getattr(paddle, name): name
+    (type(getattr(paddle, name)), hash(getattr(paddle, name))): name
     for name in (
         *("bool", "uint8", "int8", "int16", "int32", "int64"),
         *("float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"),
@@ -49,7 +50,7 @@ _DTYPE_NAMES = {
 
 def dtype_name(dtype: Any) -> str:
     """The name that Paddle's own functions accept for `dtype`."""
-    return _DTYPE_NAMES.get(dtype) or str(dtype).rpartition(".")[2].lower()
+    return _DTYPE_NAMES.get((type(dtype), hash(dtype))) or str(dtype).rpartition(".")[2].lower()
 
 
 def load_operators(library: str) -> None:

@@ -23,7 +23,7 @@ from .request import Request
 from .transports.base import Summands
 from .transports.collective import CollectiveTransport
 from .transports.peer import PeerTransport
-from .transports.peer_channel import PeerOptions
+from .transports.peer_channel import PeerOptions, options_of
 
 PEER_OPTIONS = tuple(field.name for field in fields(PeerOptions))
 
@@ -92,7 +92,7 @@ class Dispatcher:
             self.padding_alignment = check.integer(padding_alignment, "padding_alignment", 1)
             self._placement = Placement(num_experts, self.num_ranks, placement)
             always_check = check.flag(always_check, "always_check")
-            peer_options = PeerOptions(**options) if transport == "peer" else None
+            peer_options = options_of(ranks, options) if transport == "peer" else None
         except Exception as error:
             if ranks and transport == "peer":  # the other ranks are waiting to connect
                 agreement.refuse(ranks, error)

@@ -19,15 +19,17 @@ from .transports.base import Path
 def dispatch(request: Request, owner: object, leading_shape: list[Any]) -> Dispatched:
     x, scale, ids, placement, weights, alignment, capacity, priority, _ = request
     if paddle.in_dynamic_mode():
-        row_map, counts, offsets, indices, num_dropped, on_host = exchange.digest_for_dispatch(
-            x, scale, ids, weights, priority, placement.num_experts, alignment, capacity
+        row_map, counts, offsets, indices, num_dropped, on_host, y, y_scale = (
+            exchange.dispatch_on_one_rank(
+                x, scale, ids, weights, priority, placement.num_experts, alignment, capacity
+            )
         )
     else:
         row_map, counts, offsets, indices, num_dropped, _ = ops.routemap_digest(
             ids, priority, None, placement.num_experts, alignment, capacity
         )
+        y, y_scale = ops.permute(x, scale, row_map, indices)
         on_host = None
-    y, y_scale = ops.permute(x, scale, row_map, indices)
     read_counts = partial(_counts, on_host, placement.owners)
     path = Path(row_map, indices, offsets)
     handle = Handle(owner, 0, leading_shape, path, counts, num_dropped, weights, read_counts)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from support import reference as ref
 from support.arrays import assert_bits, tensor
-from support.op_checks import assert_route, routes
+from support.op_checks import ROUTE_FIELDS, assert_route, routes
 
 import paddle_moe_dispatch as pmd
 
@@ -103,3 +103,15 @@ def test_dispatch_layout(place, rng, num_experts, num_ranks, num_tokens, top_k):
     assert_bits(in_rank, expected)
     assert_bits(per_rank, expected.sum(axis=0).astype(np.int32))
     assert_bits(per_expert, np.bincount(ids[ids >= 0], minlength=num_experts).astype(np.int32))
+
+
+def test_a_routes_tensors_stay_apart(device, rng):
+    """Small ones share an allocation, in eager mode."""
+    ids = ref.random_ids(rng, 9, 2, 3)
+    for field in ROUTE_FIELDS:
+        route, expected = routes(ids, 3)
+        getattr(route, field).copy_(tensor(np.full_like(getattr(expected, field), 7)), True)
+        getattr(expected, field)[...] = 7
+        assert_route(route, expected)
+        assert_bits(getattr(route, field).cpu(), getattr(expected, field))
+        route.check()

@@ -122,6 +122,10 @@ class InProcessGroup(Group):
         return [cls(rank, channels) for rank in range(num_ranks)]
 
 
+def options_of(group: Group | None, given: dict[str, Any]) -> PeerOptions:
+    return group.channel.options if isinstance(group, InProcessGroup) else PeerOptions(**given)
+
+
 def connect(group: Group | None, placement: Placement, options: PeerOptions) -> Channel:
     """Every rank gets a channel, or every rank raises."""
     if isinstance(group, InProcessGroup):
