@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from paddle.base.layer_helper import LayerHelper
 
-from . import core, dtype_name, extension_utils, framework, paddle
+from . import TENSOR_TYPES, core, dtype_name, extension_utils, framework, paddle
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -49,10 +49,14 @@ def append_operator(name: str, arguments: Sequence[Any]) -> list[paddle.Tensor]:
 
 
 def _append(name: str, arguments: Sequence[Any]) -> list[paddle.Tensor]:
+    input_names, attribute_names, output_names = extension_utils.parse_op_info(name)
+    # Paddle 3's bytecode tracer makes a tensor of a number that has changed between calls, on which
+    # an operator would abort the process. A TypeError has it pass the number itself.
+    if any(isinstance(one, TENSOR_TYPES) for one in arguments[len(input_names) :]):
+        raise TypeError(f"the options of {name} must be constants")
     if framework.in_pir_mode():
         _forbid_second_derivatives()
         return list(paddle._C_ops._run_custom_op(name, *arguments))
-    input_names, attribute_names, output_names = extension_utils.parse_op_info(name)
     helper = LayerHelper(name)
     outputs = {output: helper.create_variable(dtype="float32") for output in output_names}
     helper.append_op(

@@ -235,3 +235,16 @@ def test_saved_models_run_in_a_fresh_process(device, rng, tmp_path):
             np.savez(tmp_path / f"{case}.npz", ids, *values)
     assert len(expected) == 3 * (len(MODELS) + 1)
     assert_in_a_fresh_process(tmp_path, expected, assert_array_equal)
+
+
+@pytest.mark.skipif(paddle.__version__ < "3", reason="this Paddle has no bytecode tracer")
+def test_an_option_that_changes_between_traced_calls(device):
+    ids, x = tensor(np.array([[0, 1], [1, 2], [1, 0]])), tensor(np.arange(3.0)[:, None])
+
+    def rows(x, capacity):
+        return pmd.permute(x + 1, pmd.routemap_digest(ids, 3, capacity=capacity)) * 2
+
+    traced = paddle.jit.to_static(rows, full_graph=False)
+    for capacity in [1, 2, 3, 1, 2]:
+        route = ref.digest(array(ids), 3, capacity=capacity)
+        assert_bits(traced(x, capacity), ref.permute(array(x) + 1, route) * 2)
