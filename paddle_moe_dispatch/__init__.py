@@ -16,6 +16,7 @@ from .nn.experts import SwiGLU
 from .nn.layer import MoELayer, moe_layers
 from .nn.router import ExpertChoiceRouter, TopKRouter
 from .ops.expert_choice import expert_choice_route
+from .ops.experts import expert_mlp, grouped_matmul
 from .ops.permutation import permute, permute_weights, unpermute
 from .ops.route import Route, dispatch_layout, routemap_digest
 from .training.groups import expert_groups
@@ -42,7 +43,9 @@ __all__ = [
     "distributed_optimizer",
     "expert_choice_route",
     "expert_groups",
+    "expert_mlp",
     "gather_state_dict",
+    "grouped_matmul",
     "library_path",
     "load_checkpoint",
     "moe_a2a_dispatch",

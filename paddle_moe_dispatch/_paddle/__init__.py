@@ -57,10 +57,19 @@ def load_operators(library: str) -> None:
     extension_utils.load_op_meta_info_and_register_op(library)
 
 
+_amp_state = getattr(core, "_get_amp_attrs", framework._dygraph_tracer)
+
+
+def amp_dtype() -> str | None:
+    """The dtype in which `auto_cast` has matrix products run, or None if it is off."""
+    state = _amp_state()
+    return None if state is None or state._amp_level == core.AmpLevel.O0 else str(state._amp_dtype)
+
+
 @contextmanager
 def without_amp() -> Iterator[None]:
     """`auto_cast(enable=False)` without its setting up of lists, and in 2.6's static mode too."""
-    state = getattr(core, "_get_amp_attrs", framework._dygraph_tracer)()
+    state = _amp_state()
     if state is None:
         yield
         return

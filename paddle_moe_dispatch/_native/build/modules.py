@@ -36,6 +36,7 @@ MODULES = {
     for module in (
         Module("core"),
         Module("expert_choice"),
+        Module("experts", ("70", "75", "80", "90", "90a", "100", "120")),
         Module("peer", needs_cuda=True),
     )
 }

@@ -1,0 +1,65 @@
+// The experts on the CPU.
+#include "kernels/portable/cpu.h"
+
+#include "kernels/experts/cpu_product.h"
+
+namespace pmd {
+namespace {
+
+struct Team {
+  static constexpr int kSize = 1, lane = 0;
+
+  template <typename Sum>
+  Sum Total(Sum value) const {
+    return value;
+  }
+};
+
+template <typename Body>
+void ForEachTeam(const CpuContext&, int64_t count, int64_t width, Body body) {
+  ForEachIndex(count, 32 * width, [&](int64_t index) { body(Team{}, index); });
+}
+
+}  // namespace
+}  // namespace pmd
+
+#include "kernels/experts/passes_impl.h"
+
+namespace pmd {
+namespace {
+
+struct CpuBackend {
+  static constexpr int kColumnsPerSum = 64, tile_rows = kCpuTileRows;
+  static constexpr bool kCanFuse = false;
+  const CpuContext& ctx;
+
+  void Plan(const int32_t* offsets, const Schedule& schedule) const {
+    int end = 0, count = 0;
+    for (int e = 0; e <= schedule.num_experts; ++e) {
+      const int begin = end;
+      schedule.offsets[e] = end = Min<int64_t>(Max(offsets[e], end), schedule.num_rows);
+      for (int64_t first = begin; e > 0 && first < end; first += tile_rows) {
+        const int rows = Min<int64_t>(tile_rows, end - first);
+        schedule.runs[count++] = {e - 1, static_cast<int32_t>(first), rows};
+      }
+    }
+    *schedule.num_runs = count;
+  }
+
+  void Multiply(const Product& product, const Schedule& schedule) const {
+    MultiplyOnCpu(product, schedule);
+  }
+};
+
+}  // namespace
+
+void GroupedMatmul(const CpuContext& ctx, const GroupedArgs& args) {
+  RunPass(CpuBackend{ctx}, args);
+}
+void GroupedMatmulGrad(const CpuContext& ctx, const GroupedGradArgs& args) {
+  RunPass(CpuBackend{ctx}, args);
+}
+void Mlp(const CpuContext& ctx, const MlpArgs& args) { RunPass(CpuBackend{ctx}, args); }
+void MlpGrad(const CpuContext& ctx, const MlpGradArgs& args) { RunPass(CpuBackend{ctx}, args); }
+
+}  // namespace pmd

@@ -1,0 +1,95 @@
+#include "kernels/experts/cpu_product.h"
+
+#include <atomic>
+#include <vector>
+
+#include "kernels/common/parallel.h"
+#include "kernels/experts/cpu_block.h"
+
+namespace pmd {
+namespace {
+
+// Widens `height` rows of `width` columns into a block's array, transposed if asked.
+template <typename T, bool kTransposes = false>
+void CopyWindow(const Matrix& matrix, int64_t row, int64_t column, int height, int width,
+                SumOf<T>* to) {
+  constexpr int kDown = kTransposes ? 1 : kBlockStride, kAlong = kTransposes ? kBlockStride : 1;
+  for (int i = 0; i < height; ++i, to += kDown) {
+    if (const T* values = matrix.Row<T>(row + i)) {
+      for (int j = 0; j < width; ++j) to[j * kAlong] = Widen(values[column + j]);
+    } else {
+      for (int j = 0; j < width; ++j) to[j * kAlong] = 0;
+    }
+  }
+}
+
+// For Form::kRowsTransposed this computes the transposed tile. The weights then need no transposing
+// copy, only the rows, of which an expert often has few.
+template <typename T, Form kForm>
+void MultiplyTile(const Product& product, const Tile& tile, SumOf<T>* memory) {
+  using Sum = SumOf<T>;
+  constexpr int kArray = kBlockStride * kBlockStride;
+  constexpr bool kSwaps = kForm == Form::kRowsTransposed;
+  Sum *const scalars = memory, *const vectors = memory + kArray, *const sums = memory + 2 * kArray;
+  const int height = tile.height, width = tile.width;
+  for (int64_t k = 0; k == 0 || k < tile.depth; k += kBlockSide) {
+    const int depth = Min<int64_t>(kBlockSide, tile.depth - k);
+    if constexpr (kSwaps) {
+      CopyWindow<T>(product.b, tile.b_row, k, width, depth, scalars);
+      CopyWindow<T, true>(product.a, tile.a_row, k, height, depth, vectors);
+    } else {
+      if (kForm == Form::kRows) CopyWindow<T>(product.a, tile.a_row, k, height, depth, scalars);
+      if (kForm == Form::kWeights) {
+        CopyWindow<T>(product.a, tile.a_row + k, tile.a_column, depth, height, scalars);
+      }
+      CopyWindow<T>(product.b, tile.b_row + k, tile.b_column, depth, width, vectors);
+    }
+    MultiplyBlock(Block<Sum>{scalars, vectors, sums, kSwaps ? width : height,
+                             kSwaps ? height : width, depth, SumsRowsOfA(kForm), k > 0});
+  }
+  const T* const biases = static_cast<const T*>(product.bias);
+  const T* const bias =
+      biases ? biases + tile.expert * product.out_width + tile.out_column : biases;
+  for (int i = 0; i < height; ++i) {
+    T* out =
+        static_cast<T*>(product.out) + (tile.out_row + i) * product.out_width + tile.out_column;
+    for (int j = 0; j < width; ++j) {
+      const Sum sum = kSwaps ? sums[j * kBlockStride + i] : sums[i * kBlockStride + j];
+      out[j] = Narrow<T>(bias ? sum + Widen(bias[j]) : sum);
+    }
+  }
+}
+
+template <typename T, Form kForm>
+void MultiplyTiles(const Product& product, const Schedule& schedule) {
+  const Tiling tiling(product, kCpuTileRows, kBlockSide, product.out_width);
+  if (tiling.MostTiles(kForm, schedule) == 0) return;
+  const int count = tiling.Count(kForm, schedule);
+  const int64_t matrix = product.a.width * product.out_width;
+  const int64_t out_rows =
+      kForm == Form::kWeights ? schedule.num_experts * product.a.width : schedule.num_rows;
+  PrepareOutput(product.out, out_rows * product.out_width * sizeof(T));
+  // As if 16 rows cost as much as reading a matrix once.
+  const double bytes = 1.0 * matrix * sizeof(T) * (schedule.num_rows / 16 + schedule.num_experts);
+  std::atomic<int> next{0};
+  RunParts(Min(ThreadsFor(Min(bytes, 1e15)), count), [&](int) {
+    // Register tiles read past a block's edge. Those values reach no result.
+    thread_local std::vector<SumOf<T>> memory(3 * kBlockStride * kBlockStride + 16);
+    const auto aligned = RoundUp(reinterpret_cast<intptr_t>(memory.data()), 64);
+    for (int index; (index = next++) < count;) {
+      MultiplyTile<T, kForm>(product, tiling.At<kForm>(product, schedule, index, count),
+                             reinterpret_cast<SumOf<T>*>(aligned));
+    }
+  });
+}
+
+}  // namespace
+
+void MultiplyOnCpu(const Product& product, const Schedule& schedule) {
+  VisitFloat(product.type, [&](auto value) {
+    VisitForm(product.form,
+              [&](auto form) { MultiplyTiles<decltype(value), form.value>(product, schedule); });
+  });
+}
+
+}  // namespace pmd

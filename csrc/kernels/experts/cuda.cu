@@ -1,0 +1,165 @@
+// The experts on a GPU: planning the tiles, and choosing the kernels for the products.
+#include <cub/block/block_scan.cuh>
+
+#include "kernels/experts/cuda_products.h"
+#include "kernels/gather/pack.cuh"
+#include "kernels/portable/cuda.cuh"
+
+namespace pmd {
+namespace {
+
+struct Team {
+  static constexpr int kSize = kWarpSize;
+  int lane;
+
+  template <typename Sum>
+  __device__ Sum Total(Sum value) const {
+    return WarpTotal(value);
+  }
+};
+
+template <typename Body>
+__global__ void ForEachWarpKernel(int64_t count, Body body) {
+  WaitForPriorKernel();
+  const int per_block = blockDim.x / kWarpSize;
+  const Team warp{static_cast<int>(threadIdx.x % kWarpSize)};
+  for (int64_t i = int64_t{blockIdx.x} * per_block + threadIdx.x / kWarpSize; i < count;
+       i += int64_t{gridDim.x} * per_block) {
+    body(warp, i);
+  }
+}
+
+template <typename Body>
+void ForEachTeam(const CudaContext& ctx, int64_t count, int64_t, Body body) {
+  Launch(ctx, ForEachWarpKernel<Body>, {LoopingBlocks(ctx, CeilDiv(count, 8)), 8 * kWarpSize},
+         count, body);
+}
+
+}  // namespace
+}  // namespace pmd
+
+#include "kernels/experts/passes_impl.h"
+
+namespace pmd {
+namespace {
+
+constexpr int kPlanThreads = 512;
+
+struct Larger {
+  __device__ int operator()(int a, int b) const { return Max(a, b); }
+};
+
+// One block. A running maximum makes the offsets rise, and a prefix sum places each expert's runs.
+__global__ void __launch_bounds__(kPlanThreads)
+    PlanKernel(const int32_t* given, Schedule schedule) {
+  using Scan = cub::BlockScan<int, kPlanThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ typename Scan::TempStorage highest, placing;
+  WaitForPriorKernel();
+  const auto clip = [&](int offset) { return Min<int>(Max(offset, 0), schedule.num_rows); };
+  int reached = clip(given[0]), num_runs = 0;
+  if (threadIdx.x == 0) schedule.offsets[0] = reached;
+  for (int first = 0; first < schedule.num_experts; first += kPlanThreads) {
+    const int expert = first + threadIdx.x;
+    const int offset = expert < schedule.num_experts ? clip(given[expert + 1]) : 0;
+    int begin, most, before, added;
+    Scan(highest).ExclusiveScan(offset, begin, reached, Larger{}, most);
+    const int end = Max(begin, offset);
+    const int count =
+        (static_cast<unsigned>(end - begin) + schedule.tile_rows - 1) / schedule.tile_rows;
+    Scan(placing).ExclusiveSum(count, before, added);
+    if (expert < schedule.num_experts) schedule.offsets[expert + 1] = end;
+    for (int i = 0; i < count; ++i) {
+      const int row = begin + i * schedule.tile_rows;
+      schedule.runs[num_runs + before + i] = {expert, row, Min(schedule.tile_rows, end - row)};
+    }
+    reached = Max(reached, most);
+    num_runs += added;
+    __syncthreads();  // before the scans' storage is used again
+  }
+  if (threadIdx.x == 0) *schedule.num_runs = num_runs;
+}
+
+enum class Path { kGeneral, kAmpere, kHopper };
+
+bool HasHopperKernels(const CudaContext& ctx) {
+#ifdef PMD_WITH_SM_90A
+  int major = 0;
+  CheckCuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, ctx.device),
+            "querying the GPU");
+  return major == 9 && !ctx.plain;
+#else
+  return false;
+#endif
+}
+
+struct CudaBackend {
+  static constexpr int kColumnsPerSum = 1;
+#ifdef PMD_WITH_SM_90A
+  static constexpr bool kCanFuse = true;
+#else
+  static constexpr bool kCanFuse = false;
+#endif
+
+  const CudaContext& ctx;
+  Path path = Path::kGeneral;
+  int tile_rows = kGeneralTileRows;
+  bool fuses = false;
+
+  // `alignment` is that of the call's inputs and of their rows' bytes.
+  CudaBackend(const CudaContext& ctx, FloatType type, const ExpertRows& rows, int alignment,
+              bool is_forward)
+      : ctx(ctx) {
+    const bool is_half = type == FloatType::kFloat16 || type == FloatType::kBFloat16;
+    if (!is_half || alignment < 16 || rows.num_rows == 0) return;
+    if (HasHopperKernels(ctx)) {
+      const bool has_few_rows = rows.num_rows <= int64_t{32} * rows.num_experts;
+      path = Path::kHopper;
+      tile_rows = is_forward && has_few_rows ? kDecodeTileRows : kHopperTileRows;
+      fuses = true;
+    } else if (HasAmpereKernels()) {
+      path = Path::kAmpere;
+      tile_rows = kAmpereTileRows;
+    }
+  }
+
+  void Plan(const int32_t* offsets, const Schedule& schedule) const {
+    Launch(ctx, PlanKernel, {1, kPlanThreads}, offsets, schedule);
+  }
+
+  void Multiply(const Product& product, const Schedule& schedule) const {
+#ifdef PMD_WITH_SM_90A
+    if (path == Path::kHopper) return MultiplyOnHopper(ctx, product, schedule);
+#endif
+    (path == Path::kAmpere ? MultiplyOnAmpere : MultiplyGeneral)(ctx, product, schedule);
+  }
+};
+
+CudaBackend BackendFor(const CudaContext& ctx, const GroupedArgs& args, const void* out_grad) {
+  const int alignment = CommonAlignment(args.x, args.weight, args.bias, out_grad, 2 * args.in_width,
+                                        2 * args.out_width);
+  return {ctx, args.type, args.rows, alignment, !out_grad};
+}
+
+CudaBackend BackendFor(const CudaContext& ctx, const MlpArgs& args, const void* out_grad) {
+  const int alignment =
+      CommonAlignment(args.x, args.gate_up, args.down, args.gate_up_bias, args.down_bias,
+                      args.pre_activation, out_grad, 2 * args.hidden, 2 * args.inner);
+  return {ctx, args.type, args.rows, alignment, !out_grad};
+}
+
+}  // namespace
+
+void GroupedMatmul(const CudaContext& ctx, const GroupedArgs& args) {
+  RunPass(BackendFor(ctx, args, nullptr), args);
+}
+void GroupedMatmulGrad(const CudaContext& ctx, const GroupedGradArgs& args) {
+  RunPass(BackendFor(ctx, args.forward, args.out_grad), args);
+}
+void Mlp(const CudaContext& ctx, const MlpArgs& args) {
+  RunPass(BackendFor(ctx, args, nullptr), args);
+}
+void MlpGrad(const CudaContext& ctx, const MlpGradArgs& args) {
+  RunPass(BackendFor(ctx, args.forward, args.out_grad), args);
+}
+
+}  // namespace pmd

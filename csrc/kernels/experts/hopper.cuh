@@ -1,0 +1,277 @@
+// A ragged product on Hopper: one persistent block for each SM, which takes tile after tile.
+//
+// One warpgroup, the producer, fills a ring of stages in shared memory. TMA loads the weights and
+// rows that lie in order, and cp.async gathers the rest. The other warpgroups, the consumers, each
+// multiply 64 rows of the tile with wgmma, and then run the epilogue while the producer loads
+// ahead. Each stage has two barriers: `full` opens when it has arrived, and `empty` when it has
+// been used.
+#pragma once
+
+#include "kernels/experts/hopper_epilogues.cuh"
+
+namespace pmd {
+
+constexpr int kWarpgroup = 4 * kWarpSize;
+
+// The form for decoding has smaller tiles, so that few experts still give every SM some weights to
+// read, and more stages.
+template <bool kDecodes>
+struct HopperShape {
+  static constexpr int kRows = kDecodes ? kDecodeTileRows : kHopperTileRows;
+  static constexpr int kColumns = kDecodes ? 128 : 256, kStages = kDecodes ? 8 : 4;
+  static constexpr int kConsumers = kRows / kPanelSide, kPanelsOfB = kColumns / kPanelSide;
+  static constexpr int kThreads = (kConsumers + 1) * kWarpgroup;
+  static constexpr int kStageBytes = (kConsumers + kPanelsOfB) * kPanelBytes;
+  static constexpr int kSlabsAt = kStages * kStageBytes;
+  static constexpr int kBarriersAt = kSlabsAt + 4 * kConsumers * kSlabBytes;
+  // With room to align the stages to the swizzle's period.
+  static constexpr int kSharedBytes = kBarriersAt + 16 * kStages + 1024;
+};
+
+template <typename Epilogue>
+struct HopperJob {
+  CUtensorMap a_map, b_map;  // unset for an operand with picks
+  Product product;
+  Schedule schedule;
+  Tiling tiling;
+  Epilogue epilogue;
+};
+
+// A place in the ring.
+template <typename Shape>
+struct Ring {
+  uint32_t base;
+  int stage = 0;
+  uint32_t parity = 0;
+
+  __device__ uint32_t a() const { return base + stage * Shape::kStageBytes; }
+  __device__ uint32_t b() const { return a() + Shape::kConsumers * kPanelBytes; }
+  __device__ uint32_t full() const { return base + Shape::kBarriersAt + 16 * stage; }
+  __device__ uint32_t empty() const { return full() + 8; }
+  __device__ void Advance() {
+    if (++stage == Shape::kStages) stage = 0, parity ^= 1;
+  }
+};
+
+// Calls `body` on each of this block's tiles. Every other round deals the tiles in reverse order,
+// which evens out the work when they come from largest to smallest.
+template <Form kForm, typename Job, typename Body>
+__device__ __forceinline__ void ForEachTile(const Job& job, Body body) {
+  const int count = job.tiling.Count(kForm, job.schedule);
+  const auto find = [&](int index) {
+    return job.tiling.template At<kForm>(job.product, job.schedule, index, count);
+  };
+  int index = blockIdx.x;
+  if (index >= count) return;
+  Tile next = find(index);
+  for (int round = 1; index < count; ++round) {
+    const Tile tile = next;
+    index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    next = find(Min(index, count - 1));  // read now, used after this tile
+    body(tile);
+  }
+}
+
+// Where panel j of B starts, along the result's columns.
+template <typename Epilogue>
+__device__ __forceinline__ int PanelColumn(const Product& product, const Tile& tile, int j) {
+  if (!Epilogue::kPairs) return tile.out_column + j * kPanelSide;
+  return tile.out_column + j / 2 * kPanelSide + j % 2 * static_cast<int>(product.out_width / 2);
+}
+
+// For a product over rows. Rows past the tile's height give sums that nobody reads.
+template <Form kForm, typename Shape, typename Epilogue>
+__device__ __forceinline__ void ProduceRows(const HopperJob<Epilogue>& job, const Tile& tile,
+                                            Ring<Shape>& ring) {
+  const Matrix& a = job.product.a;
+  const ThreadRows<Shape::kRows, kWarpgroup> rows(a, tile.a_row, a.picks ? tile.height : 0);
+  const int panels_by_tma = a.picks ? 0 : CeilDiv(tile.height, kPanelSide);
+  for (int k = 0; k < tile.depth; k += kPanelSide, ring.Advance()) {
+    WaitForPhase(ring.empty(), ring.parity ^ 1);
+    if (threadIdx.x == 0) {
+      ArriveAndExpect(ring.full(), (panels_by_tma + Shape::kPanelsOfB) * kPanelBytes);
+#pragma unroll
+      for (int j = 0; j < Shape::kPanelsOfB; ++j) {
+        const int column = PanelColumn<Epilogue>(job.product, tile, j);
+        LoadPanel(job.b_map, tile.expert, SumsRowsOfB(kForm) ? k : column,
+                  SumsRowsOfB(kForm) ? column : k, ring.b() + j * kPanelBytes, ring.full());
+      }
+      for (int i = 0; i < panels_by_tma; ++i) {
+        LoadPanel(job.a_map, 0, tile.a_row + i * kPanelSide, k, ring.a() + i * kPanelBytes,
+                  ring.full());
+      }
+    }
+    if (a.picks) rows.Copy(a, k, ring.a());
+    ArriveAfterCopies(ring.full());
+  }
+}
+
+// For a gradient of the weights. An expert's last rows go by cp.async, which can put zeros after
+// them. TMA would load the next expert's rows there, and a NaN in those would reach this one.
+template <typename Shape, typename Epilogue>
+__device__ __forceinline__ void ProduceColumns(const HopperJob<Epilogue>& job, const Tile& tile,
+                                               Ring<Shape>& ring) {
+  const Matrix &a = job.product.a, &b = job.product.b;
+  for (int left = tile.depth; left > 0; left -= kPanelSide, ring.Advance()) {
+    const int row = tile.a_row + (tile.depth - left);
+    const bool copies_a = a.picks || left < kPanelSide, copies_b = b.picks || left < kPanelSide;
+    const ThreadRows<kPanelSide, kWarpgroup> a_rows(a, row, left), b_rows(b, row, left);
+    WaitForPhase(ring.empty(), ring.parity ^ 1);
+    if (threadIdx.x == 0) {
+      const int panels = (copies_a ? 0 : Shape::kConsumers) + (copies_b ? 0 : Shape::kPanelsOfB);
+      ArriveAndExpect(ring.full(), panels * kPanelBytes);
+    }
+    const auto load = [&](const Matrix& matrix, const CUtensorMap& map, const auto& rows,
+                          bool copies, int column, uint32_t to) {
+      if (copies) return rows.Copy(matrix, column, to);
+      if (threadIdx.x == 0) LoadPanel(map, 0, row, column, to, ring.full());
+    };
+#pragma unroll
+    for (int i = 0; i < Shape::kConsumers; ++i) {
+      load(a, job.a_map, a_rows, copies_a, tile.a_column + i * kPanelSide,
+           ring.a() + i * kPanelBytes);
+    }
+#pragma unroll
+    for (int j = 0; j < Shape::kPanelsOfB; ++j) {
+      load(b, job.b_map, b_rows, copies_b, tile.b_column + j * kPanelSide,
+           ring.b() + j * kPanelBytes);
+    }
+    ArriveAfterCopies(ring.full());
+  }
+}
+
+template <typename T, typename Epilogue, int kCount>
+__device__ __forceinline__ void AddBias(const Product& product, const Tile& tile,
+                                        float (&sums)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4) {
+    const int column =
+        PanelColumn<Epilogue>(product, tile, i / 32) + i % 32 * 2 + threadIdx.x % 4 * 2;
+    if (column >= product.out_width) continue;
+    const float2 bias = LoadPair<T>(product.bias, tile.expert * product.out_width + column);
+    sums[i] += bias.x, sums[i + 1] += bias.y, sums[i + 2] += bias.x, sums[i + 3] += bias.y;
+  }
+}
+
+template <typename T, Form kForm, typename Shape, typename Epilogue>
+__device__ __forceinline__ void Consume(const HopperJob<Epilogue>& job, const Tile& tile,
+                                        Ring<Shape>& ring, int warp) {
+  const int consumer = warp / 4, steps = CeilDiv(tile.depth, kPanelSide);
+  const auto release = [&](uint32_t empty) {
+    if (threadIdx.x % kWarpSize == 0) Arrive(empty);
+  };
+  if (consumer * kPanelSide >= tile.height) {  // leave the tensor cores to the other consumer
+    for (int step = 0; step < steps; ++step, ring.Advance()) {
+      WaitForPhase(ring.full(), ring.parity);
+      __syncwarp();
+      release(ring.empty());
+    }
+    return;
+  }
+
+  constexpr int kSlabs = Shape::kColumns / kSlabColumns;
+  const auto slab = [&](int number) {
+    const int skipped = number * (Epilogue::kPairs ? kSlabColumns / 2 : kSlabColumns);
+    return Slab{ring.base + Shape::kSlabsAt + warp * kSlabBytes, tile.out_row + warp * kSlabRows,
+                tile.height - warp * kSlabRows, tile.out_column + skipped, tile.width - skipped};
+  };
+  float sums[Shape::kColumns / 2] = {};
+  uint32_t in_use = 0;  // the `empty` barrier of the stage that wgmma may still be reading
+  PinSums(sums);
+  for (int step = 0; step < steps; ++step, ring.Advance()) {
+    WaitForPhase(ring.full(), ring.parity);
+    FenceSharedForAsyncProxy();  // for what cp.async wrote
+    BeginWgmma();
+#pragma unroll
+    for (int k = 0; k < kPanelSide; k += 16) {
+      Wgmma<T, kForm>(sums,
+                      DescribePanels<SumsRowsOfA(kForm)>(ring.a() + consumer * kPanelBytes, k),
+                      DescribePanels<SumsRowsOfB(kForm)>(ring.b(), k));
+    }
+    CommitWgmma();
+    WaitForWgmma<1>();
+    if (step > 0) release(in_use);
+    in_use = ring.empty();
+    if (step == Max(steps - 4, 0)) {
+      for (int number = 0; number < kSlabs; ++number) job.epilogue.Prefetch(slab(number));
+    }
+  }
+  WaitForWgmma<0>();
+  PinSums(sums);
+  if (steps > 0) release(in_use);
+
+  if (kForm == Form::kRows && job.product.bias) AddBias<T, Epilogue>(job.product, tile, sums);
+#pragma unroll
+  for (int number = 0; number < kSlabs; ++number) {
+    job.epilogue.template Finish<T>(job.product, job.schedule, slab(number),
+                                    sums + number * kSlabColumns / 2);
+  }
+}
+
+template <typename T, Form kForm, typename Shape, typename Epilogue>
+__global__ void __launch_bounds__(Shape::kThreads, 1)
+    HopperKernel(const __grid_constant__ HopperJob<Epilogue> job) {
+  extern __shared__ char memory[];
+  Ring<Shape> ring{(SharedAddress(memory) + 1023) & ~1023u};
+  if (threadIdx.x < Shape::kStages) {
+    const Ring<Shape> one{ring.base, static_cast<int>(threadIdx.x)};
+    InitBarrier(one.full(), kWarpgroup + 1);  // each producer thread's copies, and TMA's bytes
+    InitBarrier(one.empty(), 4 * Shape::kConsumers);  // each consumer warp
+    FenceSharedForAsyncProxy();
+  }
+  __syncthreads();
+  WaitForPriorKernel();
+
+  // The shuffle tells the compiler that a warp agrees on this.
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
+  if (warp < 4) {
+    if constexpr (Shape::kConsumers > 1) KeepRegisters<72>();
+    ForEachTile<kForm>(job, [&](const Tile& tile) {
+      if constexpr (kForm == Form::kWeights) {
+        ProduceColumns(job, tile, ring);
+      } else {
+        ProduceRows<kForm>(job, tile, ring);
+      }
+    });
+    asm volatile("cp.async.wait_all;" ::: "memory");  // its arrivals must not outlive the thread
+  } else {
+    if constexpr (Shape::kConsumers > 1) TakeRegisters<216>();
+    ForEachTile<kForm>(job,
+                       [&](const Tile& tile) { Consume<T, kForm>(job, tile, ring, warp - 4); });
+  }
+}
+
+// For TMA to load panels from `count` matrices of equal height that lie end to end in `matrix`.
+CUtensorMap MapOfPanels(const Matrix& matrix, int count);
+
+template <Form kForm, bool kDecodes, typename Epilogue>
+void LaunchOnHopper(const CudaContext& ctx, const Product& product, const Schedule& schedule,
+                    const Epilogue& epilogue) {
+  using Shape = HopperShape<kDecodes>;
+  constexpr int kShare = Epilogue::kPairs ? 2 : 1;
+  const Tiling tiling(product, Shape::kRows, Shape::kColumns / kShare, product.out_width / kShare);
+  const HopperJob<Epilogue> job{
+      MapOfPanels(product.a, 1),
+      MapOfPanels(product.b, kForm == Form::kWeights ? 1 : schedule.num_experts),
+      product,
+      schedule,
+      tiling,
+      epilogue};
+  const Grid grid{Min<int64_t>(tiling.MostTiles(kForm, schedule), TraitsOf(ctx).num_sms),
+                  Shape::kThreads, Shape::kSharedBytes};
+  VisitHalf(product.type, [&](auto value) {
+    Launch(ctx, HopperKernel<decltype(value), kForm, Shape, Epilogue>, grid, job);
+  });
+}
+
+// For the forward pass, in the form that the schedule was made for.
+template <typename Epilogue>
+void LaunchForward(const CudaContext& ctx, const Product& product, const Schedule& schedule,
+                   const Epilogue& epilogue) {
+  if (schedule.tile_rows == kDecodeTileRows) {
+    return LaunchOnHopper<Form::kRows, true>(ctx, product, schedule, epilogue);
+  }
+  LaunchOnHopper<Form::kRows, false>(ctx, product, schedule, epilogue);
+}
+
+}  // namespace pmd

@@ -1,0 +1,147 @@
+// Named wrappers for the PTX that the Hopper kernels use. Addresses are in shared memory.
+#pragma once
+
+#include <cuda.h>
+
+#include "kernels/experts/panels.cuh"
+
+namespace pmd {
+
+__device__ __forceinline__ void InitBarrier(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+__device__ __forceinline__ void Arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Also keeps the barrier's phase open until TMA has delivered this many bytes.
+__device__ __forceinline__ void ArriveAndExpect(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+// Arrives once this thread's earlier cp.async copies are done.
+__device__ __forceinline__ void ArriveAfterCopies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// Returns once the phase of this parity is complete. Before any phase, parity 1 counts as complete.
+__device__ __forceinline__ void WaitForPhase(uint32_t barrier, uint32_t parity) {
+  asm volatile(
+      "{\n.reg .pred done;\n"
+      "WAIT:\nmbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra WAIT;\n}" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+// Orders ordinary accesses to shared memory, cp.async's too, with those of TMA and wgmma.
+__device__ __forceinline__ void FenceSharedForAsyncProxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Has TMA copy one panel of matrix number `matrix`. Whatever lies outside it becomes zeros.
+__device__ __forceinline__ void LoadPanel(const CUtensorMap& map, int matrix, int row, int column,
+                                          uint32_t to, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
+      "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(barrier)
+      : "memory");
+}
+
+// Stores four 8 x 8 matrices. Lane l gives the address of row l % 8 of matrix l / 8.
+__device__ __forceinline__ void StoreMatrices(uint32_t address, const uint32_t (&from)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}
+
+__device__ __forceinline__ uint4 LoadShared16(uint32_t address) {
+  uint4 words;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(address)
+               : "memory");
+  return words;
+}
+
+// A whole warpgroup gives up registers, or takes those that another gave up.
+template <int kCount>
+__device__ __forceinline__ void KeepRegisters() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+__device__ __forceinline__ void TakeRegisters() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// Describes neighbouring panels to wgmma, from term `k` of the sum on. Groups of 8 rows are 1,024
+// bytes apart. Where the sum runs down the rows, the result's side goes on in the next panel.
+template <bool kSumsRows>
+__device__ __forceinline__ uint64_t DescribePanels(uint32_t panels, int k) {
+  constexpr uint64_t kSwizzle128 = 1, kLeadingBytes = kSumsRows ? kPanelBytes : 16;
+  const uint32_t start = panels + k * (kSumsRows ? kPanelRowBytes : 2);
+  return (start & 0x3ffff) >> 4 | kLeadingBytes >> 4 << 16 | uint64_t{1024 >> 4} << 32 |
+         kSwizzle128 << 62;
+}
+
+__device__ __forceinline__ void BeginWgmma() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+__device__ __forceinline__ void CommitWgmma() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+// Waits until at most kPending committed groups are still running.
+template <int kPending>
+__device__ __forceinline__ void WaitForWgmma() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Keeps the compiler from moving a use of the sums across this point.
+template <int kCount>
+__device__ __forceinline__ void PinSums(float (&sums)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+// clang-format off
+#define PMD_FIRST_64 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define PMD_NEXT_64 \
+  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
+  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
+  "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
+  "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define PMD_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define PMD_SUMS_16(i) PMD_SUMS_4(i), PMD_SUMS_4(i + 4), PMD_SUMS_4(i + 8), PMD_SUMS_4(i + 12)
+#define PMD_SUMS_64(i) PMD_SUMS_16(i), PMD_SUMS_16(i + 16), PMD_SUMS_16(i + 32), PMD_SUMS_16(i + 48)
+#define PMD_WGMMA_INPUTS "l"(a), "l"(b), "n"(int{SumsRowsOfA(kForm)}), "n"(int{SumsRowsOfB(kForm)})
+#define PMD_WGMMA(type)                                                                   \
+  if constexpr (kCount == 64) {                                                           \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type             \
+                 " {" PMD_FIRST_64 "}, %64, %65, 1, 1, 1, %66, %67;"                      \
+                 : PMD_SUMS_64(0) : PMD_WGMMA_INPUTS);                                    \
+  } else {                                                                                \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type             \
+                 " {" PMD_FIRST_64 ", " PMD_NEXT_64 "}, %128, %129, 1, 1, 1, %130, %131;" \
+                 : PMD_SUMS_64(0), PMD_SUMS_64(64) : PMD_WGMMA_INPUTS);                   \
+  }
+// clang-format on
+
+// A warpgroup adds 16 terms to its 64 rows of 2 * kCount sums. A warp has 16 of the rows. For each
+// 8 columns, a lane holds two neighbouring sums of row lane / 4, then two of the row 8 below.
+template <typename T, Form kForm, int kCount>
+__device__ __forceinline__ void Wgmma(float (&sums)[kCount], uint64_t a, uint64_t b) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    PMD_WGMMA("bf16")
+  } else {
+    PMD_WGMMA("f16")
+  }
+}
+
+}  // namespace pmd

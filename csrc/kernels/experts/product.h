@@ -1,0 +1,169 @@
+// One ragged matrix product, and its division into tiles. Every backend works from these.
+#pragma once
+
+#include "kernels/experts/experts.h"
+
+namespace pmd {
+
+// A row-major matrix. With `picks`, its row r is row picks[r] of the data.
+struct Matrix {
+  const void* data = nullptr;
+  int64_t height = 0, width = 0;  // of the data
+  const int32_t* picks = nullptr;
+
+  // The data's row, or -1 if the pick is out of range. Such a row counts as zeros.
+  PMD_HOST_DEVICE int64_t Find(int64_t row) const {
+    if (!picks) return row;
+    const int32_t pick = picks[row];
+    return InRange(pick, height) ? pick : -1;
+  }
+  template <typename T>
+  PMD_HOST_DEVICE const T* Row(int64_t row) const {
+    const int64_t found = Find(row);
+    return found < 0 ? nullptr : static_cast<const T*>(data) + found * width;
+  }
+};
+
+enum class Form {
+  kRows,            // out[rows of e] = a[rows of e] @ b[e] + bias[e], with b [E * C, O]
+  kRowsTransposed,  // out[rows of e] = a[rows of e] @ b[e].T, with b [E * O, C]
+  kWeights,         // out[e] = a[rows of e].T @ b[rows of e], with out [E * C, O]
+};
+
+// Whether the summed axis runs down an operand's rows, and not along them.
+PMD_HOST_DEVICE constexpr bool SumsRowsOfA(Form form) { return form == Form::kWeights; }
+PMD_HOST_DEVICE constexpr bool SumsRowsOfB(Form form) { return form != Form::kRowsTransposed; }
+
+template <typename Body>
+void VisitForm(Form form, Body&& body) {
+  if (form == Form::kRows) return body(std::integral_constant<Form, Form::kRows>{});
+  if (form == Form::kWeights) return body(std::integral_constant<Form, Form::kWeights>{});
+  body(std::integral_constant<Form, Form::kRowsTransposed>{});
+}
+
+struct Product {
+  Form form;
+  FloatType type;
+  Matrix a, b;
+  void* out = nullptr;
+  int64_t out_width = 0;
+  const void* bias = nullptr;
+};
+
+// What follows a product of the forward pass: the activation of its result.
+struct ActivationStep {
+  Activation kind;
+  int64_t inner = 0;
+  void* out = nullptr;  // [num_rows, inner]
+};
+
+// What follows the first product of the backward pass, whose result is the gradient of the
+// activation before the row's weight is applied. Weights and dots are of the type of sums.
+struct GradientStep {
+  Activation kind;
+  int64_t inner = 0;
+  const void* pre_activation = nullptr;
+  const void* row_weights = nullptr;  // optional
+  void* pre_activation_grad = nullptr;
+  void* weighted = nullptr;  // optional: the activation times the row's weight
+  void* dots = nullptr;      // optional: [parts, num_rows], which add up to the weight's gradient
+};
+
+// Up to `tile_rows` rows of one expert.
+struct alignas(16) RowRun {
+  int32_t expert, first, count;
+};
+
+// How the rows are cut into runs. All pointers are to scratch memory.
+struct Schedule {
+  int num_experts = 0;
+  int64_t num_rows = 0;
+  int tile_rows = 0;
+  int32_t* offsets = nullptr;  // [num_experts + 1], never falling and within the rows
+  RowRun* runs = nullptr;      // [max_runs()]
+  int32_t* num_runs = nullptr;
+  // For Form::kWeights: the experts from most rows to fewest, which evens out the blocks' work.
+  int32_t* by_size = nullptr;
+
+  PMD_HOST_DEVICE int64_t max_runs() const {
+    return num_rows / tile_rows + Min<int64_t>(num_experts, num_rows);
+  }
+  PMD_HOST_DEVICE bool HasExpert(int64_t row) const {
+    return offsets[0] <= row && row < offsets[num_experts];
+  }
+};
+
+// One block of a product's result, and where its operands start.
+struct Tile {
+  int expert;
+  int height, width, depth;  // the last is the length of the sum
+  int a_row, a_column, b_column, out_column;
+  int64_t b_row, out_row;
+};
+
+// Numbers a product's tiles so that those which run at the same time share operands in the cache.
+// The numbers go down a band of kBand tiles, then across it, then on to the next band.
+struct Tiling {
+  static constexpr int kBand = 16;
+
+  int tile_rows, tile_columns;
+  int rows_across, columns_across;  // in tiles; the first only for Form::kWeights
+  int64_t columns;
+
+  // `columns` of the result are covered. A gated product covers half of its own, two at a time.
+  Tiling(const Product& product, int tile_rows, int tile_columns, int64_t columns)
+      : tile_rows(tile_rows),
+        tile_columns(tile_columns),
+        rows_across(CeilDiv(product.a.width, tile_rows)),
+        columns_across(CeilDiv(columns, tile_columns)),
+        columns(columns) {}
+
+  // What the host knows. For a product over rows, `Count` may be lower.
+  int64_t MostTiles(Form form, const Schedule& schedule) const {
+    const int64_t down =
+        form == Form::kWeights ? int64_t{schedule.num_experts} * rows_across : schedule.max_runs();
+    if (down * columns_across > INT32_MAX / 2) throw std::runtime_error("a product is too large");
+    return down * columns_across;
+  }
+
+  PMD_HOST_DEVICE int Count(Form form, const Schedule& schedule) const {
+    return columns_across *
+           (form == Form::kWeights ? schedule.num_experts * rows_across : *schedule.num_runs);
+  }
+
+  template <Form kForm>
+  PMD_HOST_DEVICE Tile At(const Product& product, const Schedule& schedule, unsigned index,
+                          unsigned count) const {
+    const unsigned down = kForm == Form::kWeights ? rows_across : count / columns_across;
+    const unsigned matrix = kForm == Form::kWeights ? index / (down * columns_across) : 0;
+    index -= matrix * down * columns_across;
+    const unsigned band_top = index / (kBand * columns_across) * kBand;
+    const unsigned band_height = Min<unsigned>(kBand, down - band_top);
+    index -= band_top * columns_across;
+    const int i = band_top + index % band_height;
+
+    Tile tile{};
+    tile.out_column = index / band_height * tile_columns;
+    tile.width = Min<int64_t>(tile_columns, columns - tile.out_column);
+    tile.b_column = SumsRowsOfB(kForm) ? tile.out_column : 0;
+    if constexpr (kForm == Form::kWeights) {
+      tile.expert = schedule.by_size[matrix];
+      tile.b_row = tile.a_row = schedule.offsets[tile.expert];
+      tile.depth = schedule.offsets[tile.expert + 1] - tile.a_row;
+      tile.a_column = i * tile_rows;
+      tile.height = Min<int64_t>(tile_rows, product.a.width - tile.a_column);
+      tile.out_row = tile.expert * product.a.width + tile.a_column;
+    } else {
+      const RowRun run = schedule.runs[i];
+      tile.expert = run.expert;
+      tile.out_row = tile.a_row = run.first;
+      tile.height = run.count;
+      tile.depth = product.a.width;
+      tile.b_row = kForm == Form::kRows ? run.expert * product.a.width
+                                        : run.expert * product.out_width + tile.out_column;
+    }
+    return tile;
+  }
+};
+
+}  // namespace pmd
