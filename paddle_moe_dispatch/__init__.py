@@ -13,6 +13,7 @@ from .dispatch.dispatcher import Dispatcher
 from .dispatch.handle import Dispatched
 from .dispatch.transports.peer_channel import PeerOptions
 from .nn.experts import SwiGLU
+from .nn.fused import FusedMoE
 from .nn.layer import MoELayer, moe_layers
 from .nn.router import ExpertChoiceRouter, TopKRouter
 from .ops.expert_choice import expert_choice_route
@@ -32,6 +33,7 @@ __all__ = [
     "Dispatcher",
     "ExpertChoiceRouter",
     "ExpertLoad",
+    "FusedMoE",
     "MoELayer",
     "PeerOptions",
     "Route",

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,12 +40,12 @@ def write_tensors(directory: Path, name: str, tensors: Mapping[str, Any]) -> dic
     return {
         "bytes": path.stat().st_size,
         "crc32": _crc32(path),
-        "tensors": {key: describe(tensor) for key, tensor in tensors.items()},
+        "tensors": {key: describe(one.shape, one.dtype) for key, one in tensors.items()},
     }
 
 
-def describe(tensor: paddle.Tensor) -> dict[str, Any]:
-    return {"shape": list(tensor.shape), "dtype": dtype_name(tensor.dtype)}
+def describe(shape: Sequence[int], dtype: Any) -> dict[str, Any]:
+    return {"shape": list(shape), "dtype": dtype_name(dtype)}
 
 
 def commit(directory: Path, save: str, contents: dict[str, Any]) -> None:

@@ -9,19 +9,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._native.tensors import read
 from .._paddle import paddle
-from .._paddle.optimizers import optimizer_tensors, parameters_of, schedule_of
-from .._paddle.tensors import overwrite
+from .._paddle.optimizers import schedule_of
 from ..comm.agreement import on_every_rank
 from ..comm.collectives import broadcast_bytes
 from ..comm.groups import Group, world
-from ..nn.layer import moe_layers
+from ..nn.layer import MoELayer, moe_layers
 from ..training import groups
 from ..training.optimizer import unwrap_optimizer
 from . import files
+from .pieces import ModelPieces, Piece, Pieces, Restorer, as_arrays, as_tensors, experts_prefix
 
-Tensors = dict[str, paddle.Tensor]
 _WEIGHTS, _STATE = ".pdparams", ".pdopt"
 
 
@@ -53,16 +51,17 @@ def save_checkpoint(
         ['checkpoint.json', 'save-000001']
     """
     root, rank = Path(directory), groups.world_rank()
-    held: dict[str, Tensors] = {}
+    held: dict[str, Pieces] = {}
     contents: dict[str, Any] = {"extra": extra, "optimizer": None}
 
     def plan() -> tuple[str | None, dict[str, list[str]]]:
         groups.require_data_parallel("save_checkpoint")
-        held[_WEIGHTS] = groups.unwrap_model(model).state_dict()
+        pieces = ModelPieces(model)
+        held[_WEIGHTS] = pieces.weights()
         contents["layers"] = _layers(model)
         if optimizer is not None:
             bare = unwrap_optimizer(optimizer)
-            held[_STATE] = _state(bare, _trained(bare, held[_WEIGHTS]))
+            held[_STATE] = pieces.state(bare)
             schedule = schedule_of(bare)
             schedule = None if schedule is None else schedule.state_dict()
             contents["optimizer"] = {"type": type(bare).__name__, "schedule": schedule}
@@ -80,7 +79,7 @@ def save_checkpoint(
             taken = {key for _, keys in plans[:rank] for key in keys.get(suffix, [])}
             if mine := {key: one for key, one in tensors.items() if key not in taken}:
                 name = f"{save}/rank-{rank:05d}{suffix}"
-                written[name] = files.write_tensors(root, name, mine)
+                written[name] = files.write_tensors(root, name, as_tensors(mine))
         return written
 
     parts = on_every_rank(world(), "save_checkpoint", write)
@@ -120,20 +119,21 @@ def load_checkpoint(
     """
     root = Path(directory)
     manifest: dict[str, Any] = {}
-    by_file: dict[str, Tensors] = {}
+    by_file: dict[str, Pieces] = {}
 
     def plan() -> None:
         groups.require_data_parallel("load_checkpoint")
         manifest.update(files.read_manifest(root))
-        weights, stored = groups.unwrap_model(model).state_dict(), files.index(manifest, _WEIGHTS)
+        pieces = ModelPieces(model)
+        weights, stored = pieces.weights(), files.index(manifest, _WEIGHTS)
         _require_same_layers(model, manifest, set(stored) - set(weights))
         wanted = [(weights, stored)]
         if optimizer is not None:
-            wanted.append(_wanted_state(unwrap_optimizer(optimizer), weights, manifest))
-        for tensors, entries in wanted:
-            for key, tensor in tensors.items():
-                _require_match(key, tensor, entries.get(key))
-                by_file.setdefault(entries[key]["file"], {})[key] = tensor
+            wanted.append(_wanted_state(unwrap_optimizer(optimizer), pieces, manifest))
+        for some, entries in wanted:
+            for key, piece in some.items():
+                _require_match(key, piece, entries.get(key))
+                by_file.setdefault(entries[key]["file"], {})[key] = piece
         for name in by_file:
             files.verify(root, manifest, name)
 
@@ -141,16 +141,17 @@ def load_checkpoint(
         on_every_rank(world(), "load_checkpoint", plan)
     else:
         plan()
-    for name, tensors in by_file.items():
+    restorer = Restorer()
+    for name, some in by_file.items():
         values = paddle.load(str(root / name), return_numpy=True)
-        for key, tensor in tensors.items():
-            overwrite(tensor, values[key])
+        for key, piece in some.items():
+            restorer.put(piece, values[key])
     if optimizer is not None and (schedule := schedule_of(unwrap_optimizer(optimizer))) is not None:
         schedule.set_state_dict(manifest["optimizer"]["schedule"])
     return manifest["extra"]
 
 
-def gather_state_dict(model: paddle.nn.Layer) -> Tensors:
+def gather_state_dict(model: paddle.nn.Layer) -> dict[str, paddle.Tensor]:
     """Collect every expert, for a copy of the model that was made with `expert_parallel=False`.
 
     Every rank must call this, and each gets the whole model in host memory. If that is too much,
@@ -160,7 +161,7 @@ def gather_state_dict(model: paddle.nn.Layer) -> Tensors:
         model: the model, bare or wrapped.
 
     Returns:
-        The whole model's state, for `set_state_dict`.
+        The whole model's state, for `set_state_dict`. A `FusedMoE`'s is under `MoELayer`'s keys.
 
     Examples:
         >>> import paddle_moe_dispatch as pmd
@@ -168,10 +169,11 @@ def gather_state_dict(model: paddle.nn.Layer) -> Tensors:
         >>> whole.set_state_dict(pmd.gather_state_dict(pmd.MoELayer(4, 8, 2, 1)))
         ([], [])
     """
-    state = {key: read(one) for key, one in groups.unwrap_model(model).state_dict().items()}
+    state = dict(as_arrays(ModelPieces(model).weights()))
     for path, layer in moe_layers(model).items():
         if layer.group:
-            keys = [_experts_prefix(path) + key for key in layer.experts.state_dict()]
+            local = _local_experts(layer)
+            keys = [key for key in state if _expert_of(key, path) in local]
             state.update(_from_every_rank(layer.group, {key: state[key] for key in keys}))
     return {key: paddle.to_tensor(state.pop(key), place=paddle.CPUPlace()) for key in list(state)}
 
@@ -192,32 +194,19 @@ def _layers(model: paddle.nn.Layer) -> dict[str, Any]:
     return {path: {"num_experts": one.num_experts} for path, one in moe_layers(model).items()}
 
 
-def _experts_prefix(path: str) -> str:
-    return f"{path}.experts." if path else "experts."
+def _expert_of(key: str, path: str) -> str | None:
+    """The id in `key`, if it belongs to an expert of the layer at `path`."""
+    prefix = experts_prefix(path)
+    return key[len(prefix) :].partition(".")[0] if key.startswith(prefix) else None
 
 
-def _trained(optimizer: Any, weights: Tensors) -> Tensors:
-    """The parameters that the optimizer updates. A tied one goes by its first path."""
-    paths = {id(tensor): key for key, tensor in reversed(list(weights.items()))}
-    trained = {}
-    for parameter in parameters_of(optimizer):
-        if id(parameter) not in paths:
-            raise ValueError(f"the optimizer holds {parameter.name}, which is not in the model")
-        if not parameter.stop_gradient:
-            trained[paths[id(parameter)]] = parameter
-    return trained
-
-
-def _state(optimizer: Any, parameters: Tensors) -> Tensors:
-    found = optimizer_tensors(optimizer, list(parameters.values()))
-    return {
-        f"{key}/{name}": one for key, own in zip(parameters, found) for name, one in own.items()
-    }
+def _local_experts(layer: MoELayer) -> set[str]:
+    return set(map(str, layer.dispatcher.local_experts))
 
 
 def _wanted_state(
-    optimizer: Any, weights: Tensors, manifest: dict[str, Any]
-) -> tuple[Tensors, dict[str, Any]]:
+    optimizer: Any, pieces: ModelPieces, manifest: dict[str, Any]
+) -> tuple[Pieces, dict[str, Any]]:
     saved, kind = manifest["optimizer"], type(optimizer).__name__
     if saved is None or saved["type"] != kind:
         found = "no optimizer" if saved is None else saved["type"]
@@ -229,8 +218,7 @@ def _wanted_state(
     stored = files.index(manifest, _STATE)
     # A parameter that was frozen when it was saved starts with fresh state.
     known = {key.rpartition("/")[0] for key in stored}
-    trained = {key: one for key, one in _trained(optimizer, weights).items() if key in known}
-    return _state(optimizer, trained), stored
+    return pieces.state(optimizer, only=known), stored
 
 
 def _require_same_layers(model: paddle.nn.Layer, manifest: dict[str, Any], spare: set[str]) -> None:
@@ -241,20 +229,16 @@ def _require_same_layers(model: paddle.nn.Layer, manifest: dict[str, Any], spare
             raise ValueError(
                 f"the checkpoint has {found} experts at {path!r}; the model has {layer.num_experts}"
             )
-        prefix, local = _experts_prefix(path), set(layer.experts.keys())
-        spare = {
-            key
-            for key in spare
-            if not key.startswith(prefix) or key[len(prefix) :].partition(".")[0] in local
-        }
+        not_elsewhere = {None, *_local_experts(layer)}
+        spare = {key for key in spare if _expert_of(key, path) in not_elsewhere}
     if spare:
         raise ValueError(f"the checkpoint has {min(spare)}, which the model lacks")
 
 
-def _require_match(key: str, tensor: paddle.Tensor, entry: dict[str, Any] | None) -> None:
+def _require_match(key: str, piece: Piece, entry: dict[str, Any] | None) -> None:
     if entry is None:
         raise ValueError(f"the checkpoint lacks {key}")
-    for field, expected in files.describe(tensor).items():
+    for field, expected in files.describe(piece.shape, piece.tensor.dtype).items():
         if entry[field] != expected:
             raise ValueError(
                 f"{key} has {field} {entry[field]} in the checkpoint; the model has {expected}"

@@ -1,1 +1,1 @@
-"""`MoELayer`, its routers and its experts."""
+"""`MoELayer` and `FusedMoE`, their routers and their experts."""

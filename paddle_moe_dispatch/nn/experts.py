@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from .. import _arguments as check
 from .._native.tensors import zeros
 from .._paddle import keep_random_state, paddle, without_amp
-from .._paddle.tracing import untraced
+from .._paddle.tracing import eager_only, untraced
 from ..dispatch.handle import Dispatched
+from ..ops.permutation import unpermute
+from ..ops.route import routemap_digest
 from .gradients import attach
 
 
@@ -40,20 +43,29 @@ class SwiGLU(paddle.nn.Layer):
         return self.down_proj(paddle.nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
-def make_experts(
-    make_expert: Callable[[int], paddle.nn.Layer], expert_ids: Sequence[int]
-) -> paddle.nn.LayerDict:
-    """Experts under their global ids, so that a parameter's path is the same on any rank.
+@contextmanager
+def own_seeds() -> Iterator[Callable[[int], object]]:
+    """Gives a function that seeds Paddle's generators for the expert of an id.
 
-    Each is drawn from a seed of its own, and Paddle's generator advances by one draw, so neither
-    an expert nor the layers made after it depend on which experts this rank holds.
+    In all, they advance by one draw. So neither an expert nor the layers made after it depend on
+    which experts this rank holds.
     """
     first_seed = paddle.randint(1, 2**30, [1], "int64").item()
     restore_random_state = keep_random_state()
-    experts = paddle.nn.LayerDict()
     try:
+        yield lambda expert_id: paddle.seed(first_seed + expert_id)
+    finally:
+        restore_random_state()
+
+
+def make_experts(
+    make_expert: Callable[[int], paddle.nn.Layer], expert_ids: Sequence[int]
+) -> paddle.nn.LayerDict:
+    """Experts under their global ids, so that a parameter's path is the same on any rank."""
+    experts = paddle.nn.LayerDict()
+    with own_seeds() as seed_for:
         for expert_id in expert_ids:
-            paddle.seed(first_seed + expert_id)
+            seed_for(expert_id)
             expert = make_expert(expert_id)
             if not isinstance(expert, paddle.nn.Layer):
                 raise TypeError(
@@ -61,9 +73,26 @@ def make_experts(
                     " expected a paddle.nn.Layer"
                 )
             experts[str(expert_id)] = expert
-    finally:
-        restore_random_state()
     return experts
+
+
+@untraced
+def scale_rows(rows: paddle.Tensor, weights: paddle.Tensor) -> paddle.Tensor:
+    """`rows [N, H]` times `weights [N]`, rounded once.
+
+    It is a weighted sum of one slot a row. Unlike Paddle's product, that takes N = 0, and float32
+    weights beside half precision.
+    """
+    count = rows.shape[0]
+    ids = paddle.zeros_like(weights, "int32") if count else zeros([0], paddle.int32, rows.place)
+    ids.stop_gradient = True
+    return unpermute(rows, routemap_digest(ids, 1, max_rows=count if count >= 0 else None), weights)
+
+
+@eager_only
+def scale_tokens(sent: Dispatched) -> None:
+    """Multiply what a dispatch brought by its weights."""
+    sent.tokens = scale_rows(sent.tokens, sent.weights)
 
 
 @untraced

@@ -10,17 +10,18 @@ from .._paddle import paddle
 from .._paddle.tracing import untraced
 from ..comm.groups import Group, resolve, this_rank_alone
 from ..dispatch.dispatcher import PEER_OPTIONS, Dispatcher
-from ..dispatch.handle import Counts
-from ..ops.shapes import reshape, shape_of, zeros_after
+from ..dispatch.handle import Counts, Dispatched
+from ..ops.shapes import cast, reshape, shape_of, zeros_after
 from ..training import balancing, groups
-from .experts import SwiGLU, make_experts, run_experts
+from .experts import SwiGLU, make_experts, run_experts, scale_tokens
 from .gradients import attach
 from .router import ExpertChoiceRouter, TopKRouter, even_share
 
 _ROUTER_OPTIONS = (
-    *("score", "renormalize", "selection_bias", "routed_scale"),
+    *("score", "renormalize", "selection_bias", "routed_scale", "router_bias"),
     *("num_groups", "top_groups", "group_score", "aux_loss_per_sequence"),
 )
+_EXPERT_CHOICE_OPTIONS = ("routed_scale", "router_bias", "capacity", "capacity_factor")
 _DISPATCHER_OPTIONS = ("padding_alignment", "always_check", *PEER_OPTIONS)
 # What the configs of published models call our options.
 _CONFIG_NAMES = {
@@ -53,6 +54,8 @@ class MoELayer(paddle.nn.Layer):
         capacity: the most slots that a rank sends to one expert. The highest weights are kept.
         capacity_factor: in training mode, a capacity of this times `T * top_k / E`, rounded up.
         shared_intermediate_size: the inner width of a `SwiGLU` that every token also goes through.
+        shared_gate: multiply that shared expert's output by `sigmoid(x @ shared_gate.weight)`.
+        weights_on_input: a routing weight scales the expert's input, and not its output.
         expert_choice: route by `ExpertChoiceRouter`, which then takes the two capacity options.
         router: your own: a layer from `[..., H]` to `(expert_idx, weights)` or
             `(expert_idx, weights, aux_loss)`, the first two `[..., K]` or `[T, K]`.
@@ -79,6 +82,8 @@ class MoELayer(paddle.nn.Layer):
         ([4, 10, 16], 80)
     """
 
+    _checks_by_default = True
+
     def __init__(
         self,
         hidden_size: int,
@@ -94,6 +99,8 @@ class MoELayer(paddle.nn.Layer):
         capacity: int | None = None,
         capacity_factor: float | None = None,
         shared_intermediate_size: int = 0,
+        shared_gate: bool = False,
+        weights_on_input: bool = False,
         expert_choice: bool = False,
         router: paddle.nn.Layer | None = None,
         experts: Callable[[int], paddle.nn.Layer] | None = None,
@@ -102,7 +109,7 @@ class MoELayer(paddle.nn.Layer):
     ) -> None:
         super().__init__()
         known = (*_ROUTER_OPTIONS, *_DISPATCHER_OPTIONS)
-        check.known_options(options, known, "MoELayer", _CONFIG_NAMES)
+        check.known_options(options, known, type(self).__name__, _CONFIG_NAMES)
         expert_parallel = check.flag(expert_parallel, "expert_parallel")
         expert_choice = check.flag(expert_choice, "expert_choice")
         self.hidden_size = check.integer(hidden_size, "hidden_size", 1)
@@ -110,6 +117,9 @@ class MoELayer(paddle.nn.Layer):
         self.top_k = check.integer(top_k, "top_k", 1, self.num_experts)
         self.aux_loss_weight = check.number(aux_loss_weight, "aux_loss_weight", allow_zero=True)
         shared_size = check.integer(shared_intermediate_size, "shared_intermediate_size", 0)
+        if (shared_gate := check.flag(shared_gate, "shared_gate")) and not shared_size:
+            raise ValueError("shared_gate has no effect without a shared_intermediate_size")
+        self.weights_on_input = check.flag(weights_on_input, "weights_on_input")
         if experts is None:
             check.integer(intermediate_size, "intermediate_size", 1)
         elif isinstance(experts, paddle.nn.Layer) or not callable(experts):
@@ -133,16 +143,20 @@ class MoELayer(paddle.nn.Layer):
             self.group or this_rank_alone(),
             placement=placement if expert_parallel else None,
             transport=transport,
-            **{"always_check": True} | options,
+            **{"always_check": self._checks_by_default} | options,
         )
-        self.experts = make_experts(
-            experts or (lambda _: SwiGLU(hidden_size, intermediate_size)),
-            self.dispatcher.local_experts,
+        self.experts = self._make_experts(
+            experts or (lambda _: SwiGLU(hidden_size, intermediate_size))
         )
         self._mark_experts()
         self.shared_experts = SwiGLU(hidden_size, shared_size) if shared_size else None
-        self.counts: Counts | None = None
-        self._latest: dict[str, paddle.Tensor] = {}  # a tensor attribute would become a buffer
+        self.shared_gate = (
+            paddle.nn.Linear(self.hidden_size, 1, bias_attr=False) if shared_gate else None
+        )
+        self._latest: dict[str, Any] = {}  # a tensor attribute would become a buffer
+
+    def _make_experts(self, make_expert: Callable[[int], paddle.nn.Layer]) -> paddle.nn.Layer:
+        return make_experts(make_expert, self.dispatcher.local_experts)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -156,6 +170,16 @@ class MoELayer(paddle.nn.Layer):
     def aux_loss(self) -> paddle.Tensor | None:
         return self._latest.get("aux_loss")
 
+    @property
+    def counts(self) -> Counts | None:
+        kept = self._latest.get("counts")  # the counts, or a function that reads them
+        counts: Counts | None = kept() if callable(kept) else kept
+        return counts
+
+    @counts.setter
+    def counts(self, counts: Counts | None) -> None:
+        self._latest["counts"] = counts
+
     def _make_router(self, own: Any, expert_choice: bool, routing: dict[str, Any]) -> Any:
         sizes = self.hidden_size, self.num_experts, self.top_k
         if own is not None:
@@ -167,7 +191,7 @@ class MoELayer(paddle.nn.Layer):
             return own
         if not expert_choice:
             return TopKRouter(*sizes, **routing)
-        unused = [name for name in routing if name in _ROUTER_OPTIONS and name != "routed_scale"]
+        unused = [name for name in routing if name not in _EXPERT_CHOICE_OPTIONS]
         if unused or self.aux_loss_weight:
             raise ValueError(f"{[*unused, 'aux_loss_weight'][0]} has no effect with expert_choice")
         return ExpertChoiceRouter(*sizes, **routing)
@@ -186,19 +210,41 @@ class MoELayer(paddle.nn.Layer):
 
     @untraced
     def forward(self, x: paddle.Tensor, seq_lens: Any = None) -> paddle.Tensor:
-        dispatcher = self.dispatcher
-        with dispatcher.guard():
+        with self.dispatcher.guard():
             self._check_call(x, seq_lens)
             rows, expert_idx, weights, shared = self._before_dispatch(x, seq_lens)
+        out = self._mix(rows, expert_idx, weights)
+        if shared is not None:
+            out = out + cast(shared, out.dtype)
+        return out if rows is x else reshape(out, shape_of(x))
+
+    def _mix(
+        self, rows: paddle.Tensor, expert_idx: paddle.Tensor, weights: paddle.Tensor
+    ) -> paddle.Tensor:
+        """The routed experts' sum for each of `rows`, in their dtype."""
+        return self._mix_by_dispatch(rows, expert_idx, weights)
+
+    def _mix_by_dispatch(
+        self, rows: paddle.Tensor, expert_idx: paddle.Tensor, weights: paddle.Tensor
+    ) -> paddle.Tensor:
+        dispatcher = self.dispatcher
         sent = dispatcher.dispatch(rows, expert_idx, weights, **self._limit(weights))
         if paddle.in_dynamic_mode():
-            self.counts = sent.counts
+            self._keep_counts(sent)
         with dispatcher.guard(sent.handle):
-            y = run_experts(list(self.experts.values()), sent, dispatcher.padding_alignment)
-        out = dispatcher.combine(y, sent.handle)
-        if shared is not None:
-            out = out + shared.astype(out.dtype)
-        return reshape(out, shape_of(x))
+            if self.weights_on_input:
+                scale_tokens(sent)
+            y = self._run_experts(sent)
+        out = dispatcher.combine(y, sent.handle, weighted=not self.weights_on_input)
+        if self.weights_on_input and y.shape[0] == 0 and not self.group:
+            return attach(out, [weights], 0.0)  # no row leads the backward pass to the router
+        return out
+
+    def _keep_counts(self, sent: Dispatched) -> None:
+        self._latest["counts"] = sent.counts
+
+    def _run_experts(self, sent: Dispatched) -> paddle.Tensor:
+        return run_experts(list(self.experts.values()), sent, self.dispatcher.padding_alignment)
 
     def _check_call(self, x: paddle.Tensor, seq_lens: Any) -> None:
         shape = list(check.tensor(x, "x").shape)
@@ -221,10 +267,8 @@ class MoELayer(paddle.nn.Layer):
                 f"the router gave a {type(routed).__name__}; expected (expert_idx, weights) or"
                 " (expert_idx, weights, aux_loss)"
             )
-        expert_idx, weights = (
-            check.tensor(one, f"the router's {name}").reshape([-1, one.shape[-1]])
-            for one, name in zip(routed, ("expert_idx", "weights"))
-        )
+        expert_idx = _as_matrix(check.tensor(routed[0], "the router's expert_idx"))
+        weights = _as_matrix(check.tensor(routed[1], "the router's weights"))
         return expert_idx, weights, routed[2] if len(routed) == 3 else None
 
     def _before_dispatch(self, x: paddle.Tensor, seq_lens: Any) -> tuple[Any, Any, Any, Any]:
@@ -232,7 +276,7 @@ class MoELayer(paddle.nn.Layer):
         if is_filler := 0 in list(x.shape):
             # On no rows Paddle's kernels fail or give no gradients, and other ranks wait for those.
             x, seq_lens = zeros_after(x, [1] * (x.ndim - 1) + [self.hidden_size]), None
-        rows = x.reshape([-1, self.hidden_size])
+        rows = _as_matrix(x)
         expert_idx, weights, aux_loss = self._route(x, seq_lens)
         if is_filler:
             expert_idx = paddle.full_like(expert_idx, -1)
@@ -242,18 +286,26 @@ class MoELayer(paddle.nn.Layer):
                 weights = attach(weights, [aux_loss], 0.0 if is_filler else self.aux_loss_weight)
         elif self.aux_loss_weight and self.training:
             raise ValueError("aux_loss_weight is set, but the router gave no aux_loss")
-        shared = None if self.shared_experts is None else self.shared_experts(rows)
+        shared = None if self.shared_experts is None else self._run_shared(rows)
         if shared is not None and self.group and paddle.in_dynamic_mode():
             # Hold its backward pass until the exchange's is over. Otherwise DataParallel's
             # all-reduce comes before the exchange on one rank and after it on another.
             weights = attach(weights, [shared], 0.0)
         return rows, expert_idx, weights, shared
 
-    def _limit(self, weights: paddle.Tensor) -> dict[str, Any]:
-        capacity = self.capacity
+    def _run_shared(self, rows: paddle.Tensor) -> paddle.Tensor:
+        shared = self.shared_experts(rows)  # type: ignore[misc]
+        if self.shared_gate is None:
+            return shared
+        return shared * cast(paddle.nn.functional.sigmoid(self.shared_gate(rows)), shared.dtype)
+
+    def _capacity(self, weights: paddle.Tensor) -> int | None:
         if self.capacity_factor and self.training:
-            num_tokens = weights.shape[0]
-            capacity = even_share(self.capacity_factor, num_tokens, self.top_k, self.num_experts)
+            return even_share(self.capacity_factor, weights.shape[0], self.top_k, self.num_experts)
+        return self.capacity
+
+    def _limit(self, weights: paddle.Tensor) -> dict[str, Any]:
+        capacity = self._capacity(weights)
         return {} if capacity is None else {"capacity": capacity, "priority": weights.detach()}
 
     def update_selection_bias(self, rate: float = 1e-3) -> None:
@@ -264,9 +316,13 @@ class MoELayer(paddle.nn.Layer):
                 over all ranks, rises by this, and that of each that got more falls by it.
         """
         rate, bias = check.number(rate, "rate"), getattr(self.router, "selection_bias", None)
-        if bias is None or self.counts is None:
+        if bias is None or (counts := self.counts) is None:
             raise ValueError("update_selection_bias needs selection_bias=True and a call before it")
-        balancing.update_selection_bias(bias, self.counts, rate)
+        balancing.update_selection_bias(bias, counts, rate)
+
+
+def _as_matrix(tensor: paddle.Tensor) -> paddle.Tensor:
+    return tensor if tensor.ndim == 2 else tensor.reshape([-1, tensor.shape[-1]])
 
 
 def _capacity_options(capacity: int | None, capacity_factor: float | None) -> dict[str, Any]:
@@ -286,7 +342,7 @@ def moe_layers(model: paddle.nn.Layer) -> dict[str, MoELayer]:
         model: a layer, bare or inside `DataParallel` or fleet's wrapper.
 
     Returns:
-        Each `MoELayer` under its path in the bare model.
+        Each `MoELayer` and `FusedMoE` under its path in the bare model.
 
     Examples:
         >>> import paddle, paddle_moe_dispatch as pmd

@@ -1,4 +1,4 @@
-"""Changes of shape that cast nothing under `auto_cast`, and work on tensors of no elements."""
+"""Changes of shape and dtype that ignore `auto_cast`, and work on tensors of no elements."""
 
 from __future__ import annotations
 
@@ -16,13 +16,23 @@ def shape_of(tensor: paddle.Tensor) -> list[Any]:
     return [paddle.shape(tensor)[i] if size < 0 else size for i, size in enumerate(tensor.shape)]
 
 
-def zeros_after(tensor: paddle.Tensor, shape: Sequence[int]) -> paddle.Tensor:
+def cast(tensor: paddle.Tensor, dtype: Any) -> paddle.Tensor:
+    """`astype`, but the tensor itself if it has that dtype."""
+    if tensor.dtype == dtype:
+        return tensor
+    if paddle.in_dynamic_mode() and 0 in list(tensor.shape):
+        return zeros_after(tensor, tensor.shape, dtype)
+    with without_amp():
+        return tensor.astype(dtype)
+
+
+def zeros_after(tensor: paddle.Tensor, shape: Sequence[int], dtype: Any = None) -> paddle.Tensor:
     """Zeros, of any shape, that pass a backward pass on to `tensor`. Either may be empty."""
-    before, dtype, place = list(tensor.shape), tensor.dtype, place_for([tensor])
-    result = zeros(shape, dtype, place)
+    before, place = (list(tensor.shape), tensor.dtype), place_for([tensor])
+    result = zeros(shape, tensor.dtype if dtype is None else dtype, place)
     if tensor.stop_gradient or not paddle.is_grad_enabled():
         return result
-    return record([tensor], [result], lambda *_: [zeros(before, dtype, place)])[0]
+    return record([tensor], [result], lambda *_: [zeros(*before, place)])[0]
 
 
 @operator_call

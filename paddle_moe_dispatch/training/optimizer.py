@@ -87,8 +87,9 @@ def _require_replicas(path: str, layer: MoELayer) -> None:
     size, world = layer.dispatcher.num_ranks, groups.world_size()
     if layer.replica_group is None or layer.replica_group.nranks * size != world:
         raise ValueError(
-            f"the MoELayer at {path!r} spreads its experts over {size} of {world} ranks, so it"
-            f" needs a replica_group of {world // size}. Take its group from expert_groups."
+            f"the {type(layer).__name__} at {path!r} spreads its experts over {size} of {world}"
+            f" ranks, so it needs a replica_group of {world // size}. Take its group from"
+            " expert_groups."
         )
 
 

@@ -1,0 +1,62 @@
+"""The inside of Paddle's layers."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+from . import paddle
+
+
+def is_init_deferred() -> bool:
+    """Whether parameters are being made under `paddle.LazyGuard`, and so get no values yet."""
+    module = importlib.import_module("paddle.nn.initializer.lazy_init")
+    return bool(module.lazy_init_helper().state)
+
+
+class KeyAdapter(paddle.nn.Layer):
+    """A layer that takes other keys than its own in `set_state_dict`, also as part of a model."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        _let_layers_adapt_keys()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _let_layers_adapt_keys()
+
+    def adapt_keys(self, state: dict[str, Any], prefix: str) -> list[str]:
+        """Put this layer's part of `state` under its own keys, and list the keys that it lacks."""
+        raise NotImplementedError
+
+
+def _adapters(layer: paddle.nn.Layer, prefix: str) -> Iterator[tuple[str, KeyAdapter]]:
+    """Unlike `named_sublayers`, and like `state_dict`, this gives a layer under all its paths."""
+    if isinstance(layer, KeyAdapter):
+        yield prefix, layer
+    for name, child in layer._sub_layers.items():
+        if child is not None:
+            yield from _adapters(child, f"{prefix}{name}.")
+
+
+@functools.cache
+def _let_layers_adapt_keys() -> None:
+    """A model's `set_state_dict` sets its sublayers' tensors itself, and has no hook for them."""
+    original = paddle.nn.Layer.set_state_dict
+
+    @functools.wraps(original)
+    def set_state_dict(self: Any, *arguments: Any, **options: Any) -> Any:
+        if not arguments and "state_dict" in options:
+            arguments = (options.pop("state_dict"),)
+        adapters = list(_adapters(self, ""))
+        if not (adapters and arguments):
+            return original(self, *arguments, **options)
+        state = dict(arguments[0])
+        lacking = [key for prefix, one in adapters for key in one.adapt_keys(state, prefix)]
+        missing, unexpected = original(self, state, *arguments[1:], **options)
+        return missing + lacking, unexpected
+
+    for name in ("set_state_dict", "set_dict", "load_dict"):
+        setattr(paddle.nn.Layer, name, set_state_dict)

@@ -1,0 +1,170 @@
+"""`FusedMoE`: `MoELayer` with stacked experts, which run in grouped matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .. import _arguments as check
+from .._native.tensors import place_for, read
+from .._paddle import amp_dtype, dtype_name, paddle
+from .._paddle.tensors import is_on
+from .._paddle.tracing import eager_only
+from ..dispatch.handle import Counts, Dispatched
+from ..ops.experts import ACTIVATIONS, expert_rows, routed_mlp
+from ..ops.permutation import permute, permute_weights, unpermute
+from ..ops.route import routemap_digest
+from ..ops.shapes import cast
+from .experts import scale_rows
+from .layer import MoELayer
+from .stacked import StackedExperts
+
+
+class FusedMoE(MoELayer):
+    """A Mixture-of-Experts feed-forward layer with no loop over its experts.
+
+    It is `MoELayer` with the experts' matrices stacked. The same `paddle.seed` gives the same
+    model as that class, on any number of ranks, and each loads the other's checkpoints. On one rank
+    or with `transport="peer"` the host reads nothing, so a CUDA graph can capture the forward and
+    backward passes.
+
+    Args:
+        hidden_size: H.
+        intermediate_size: I, an expert's inner width.
+        num_experts: E.
+        top_k: experts per token.
+        activation: `"swiglu"`, `"clamped_swiglu"`, `"gelu"` or `"relu"`, as for `expert_mlp`. A
+            shared expert is a `SwiGLU` in any case.
+        expert_bias: add a bias after each of an expert's two products.
+        options: every keyword of `MoELayer` but `experts`. Here `always_check` is off by default.
+
+    Returns:
+        When called on `[..., H]`: `[..., H]`. A second argument, `seq_lens`, goes to the router.
+
+    Attributes:
+        experts: holds this rank's L experts, in ascending id, as the parameters `gate_up`
+            `[L, H, 2I]` and `down` `[L, I, H]`, and with `expert_bias` also `gate_up_bias`
+            `[L, 2I]` and `down_bias` `[L, H]`. For `"gelu"` and `"relu"`, 2I is I.
+        counts: the counts of the latest call or replay, for `ExpertLoad`. Asking for them waits
+            for the GPU, and raises what the peer transport has found, as `sent.check()` does.
+        aux_loss: the balancing loss of the latest call in training mode, unweighted and detached.
+
+    Examples:
+        >>> import paddle, paddle_moe_dispatch as pmd
+        >>> layer = pmd.FusedMoE(16, 32, num_experts=8, top_k=2, aux_loss_weight=0.01)
+        >>> layer(paddle.randn([4, 10, 16])).square().mean().backward()
+        >>> list(layer.experts.gate_up.grad.shape), int(layer.counts.slots.sum())
+        ([8, 16, 64], 80)
+    """
+
+    _checks_by_default = False  # a check makes the host wait, and no code of the user's needs it
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        activation: str = "swiglu",
+        expert_bias: bool = False,
+        **options: Any,
+    ) -> None:
+        if "experts" in options:
+            raise TypeError("FusedMoE has no option experts; use MoELayer for experts of your own")
+        stack = partial(
+            StackedExperts,
+            check.integer(hidden_size, "hidden_size", 1),
+            check.integer(intermediate_size, "intermediate_size", 1),
+            activation=check.one_of(activation, "activation", *ACTIVATIONS),
+            has_bias=check.flag(expert_bias, "expert_bias"),
+        )
+        sizes = hidden_size, intermediate_size, num_experts, top_k
+        super().__init__(*sizes, experts=stack, **options)
+
+    def _make_experts(self, make_stack: Callable[[Any], paddle.nn.Layer]) -> paddle.nn.Layer:
+        return make_stack(self.dispatcher.local_experts)
+
+    def _mix(
+        self, rows: paddle.Tensor, expert_idx: paddle.Tensor, weights: paddle.Tensor
+    ) -> paddle.Tensor:
+        if self.group:
+            with self.dispatcher.guard():
+                sendable = self._ready_for_experts(rows)
+            out = self._mix_by_dispatch(sendable, expert_idx, weights)
+        elif self.weights_on_input:
+            out = self._mix_scaled_rows(rows, expert_idx, weights)
+        else:
+            capacity = self._capacity(weights)
+            out, counts = self._apply_experts(
+                routed_mlp, rows, expert_idx, weights, capacity=capacity
+            )
+            self._keep_on_device(counts)
+        return cast(out, rows.dtype)  # under `auto_cast`, as `MoELayer` does
+
+    def _apply_experts(self, function: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+        experts = self.experts
+        return function(
+            *(*inputs, experts.gate_up, experts.down),
+            activation=experts.activation,
+            gate_up_bias=experts.gate_up_bias,
+            down_bias=experts.down_bias,
+            **options,
+        )
+
+    @eager_only
+    def _mix_scaled_rows(
+        self, x: paddle.Tensor, expert_idx: paddle.Tensor, weights: paddle.Tensor
+    ) -> paddle.Tensor:
+        """`weights_on_input` on one rank. With a row for every slot, the host reads nothing."""
+        num_tokens, top_k = expert_idx.shape
+        max_rows = num_tokens * top_k if min(num_tokens, top_k) >= 0 else None
+        limit = self._limit(weights)
+        route = routemap_digest(expert_idx, self.num_experts, max_rows=max_rows, **limit)
+        if paddle.in_dynamic_mode() and x.place.is_cpu_place():
+            route.check()
+        self._keep_on_device(route.tokens_per_expert, route.num_dropped)
+        rows = scale_rows(permute(x, route), permute_weights(weights, route))
+        return unpermute(self._apply_experts(expert_rows, rows, route.expert_offsets), route)
+
+    def _ready_for_experts(self, rows: paddle.Tensor) -> paddle.Tensor:
+        """The rows in the dtype of the products. This raises what the experts would, since the
+        other ranks hear of an error only before the dispatch."""
+        half = amp_dtype()
+
+        def dtype_in_products(tensor: paddle.Tensor) -> Any:
+            is_kept = half is None or tensor.dtype == paddle.float64
+            return tensor.dtype if is_kept else getattr(paddle, str(half))
+
+        dtype, place = dtype_in_products(rows), place_for([rows])
+        for name, parameter in self.experts.named_parameters():
+            if not is_on(parameter, place):
+                raise ValueError(f"x is on {place}, but experts.{name} is on {parameter.place}")
+            if dtype_in_products(parameter) != dtype:
+                raise TypeError(
+                    f"x is {dtype_name(rows.dtype)}, but experts.{name} is"
+                    f" {dtype_name(parameter.dtype)}; expected one dtype"
+                )
+        return cast(rows, dtype)
+
+    def _run_experts(self, sent: Dispatched) -> paddle.Tensor:
+        tokens: paddle.Tensor = sent.tokens
+        if not self.experts.expert_ids:
+            return tokens  # no slot came here, so `combine` reads none of these rows
+        return cast(self._apply_experts(expert_rows, tokens, sent.expert_offsets), tokens.dtype)
+
+    def _keep_counts(self, sent: Dispatched) -> None:
+        self._latest["counts"] = sent.handle.read_counts  # `sent` would keep its rows alive
+
+    def _keep_on_device(self, *counts: paddle.Tensor) -> None:
+        if paddle.in_dynamic_mode():
+            self._latest["counts"] = partial(_read_counts, *counts)
+
+
+def _read_counts(*counts: paddle.Tensor) -> Counts:
+    """From tensors that hold each expert's slots, and then the number dropped."""
+    words = np.concatenate([read(one) for one in counts])
+    return Counts(words[None, :-1], words[-1:], np.zeros(len(words) - 1, np.int64))

@@ -1,0 +1,134 @@
+"""A rank's experts as stacked parameters, and the keys that each expert's part goes by."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._native.tensors import read
+from .._paddle import paddle
+from .._paddle.layers import KeyAdapter, is_init_deferred
+from .._paddle.tensors import overwrite
+from ..ops.experts import ACTIVATIONS
+from .experts import own_seeds
+
+Part = tuple[Any, ...]
+"""A NumPy index into a stacked parameter."""
+
+
+class StackedExperts(KeyAdapter):
+    """The parameters of L experts, in the order of `expert_ids`.
+
+    Attributes:
+        gate_up: `[L, H, 2I]`, or `[L, H, I]` for an activation with no gate.
+        down: `[L, I, H]`.
+        gate_up_bias: `[L, 2I]` or `[L, I]`.
+        down_bias: `[L, H]`. The biases are None unless asked for, and all four are None if L is 0.
+    """
+
+    def __init__(
+        self, hidden: int, inner: int, expert_ids: Sequence[int], activation: str, has_bias: bool
+    ) -> None:
+        super().__init__()
+        self.expert_ids, self.activation = list(expert_ids), activation
+        first = ["gate_proj", "up_proj"][-ACTIVATIONS[activation] :]
+        # For each matrix: the `Linear`s that lie side by side in it, and the shape of one.
+        self._layout = {"gate_up": (first, hidden, inner), "down": (["down_proj"], inner, hidden)}
+        with own_seeds() as seed_for:
+            for name, (linears, rows, columns) in self._layout.items():
+                self._add(name, [rows, len(linears) * columns], True)
+            for name, (linears, _, columns) in self._layout.items():
+                self._add(f"{name}_bias", [len(linears) * columns], has_bias)
+            if not is_init_deferred():
+                self._draw(seed_for, has_bias)
+
+    def _add(self, name: str, shape: list[int], is_wanted: bool) -> None:
+        if not (is_wanted and self.expert_ids):
+            setattr(self, name, None)
+            return
+        is_bias, (_, hidden, inner) = len(shape) == 1, self._layout["gate_up"]
+        initializer = paddle.nn.initializer.Constant(0.0)
+        if is_init_deferred() and not is_bias:  # the range of one `Linear`, and not of the stack
+            initializer = paddle.nn.initializer.XavierUniform(hidden, inner)
+        parameter = self.create_parameter(
+            [len(self.expert_ids), *shape], None, paddle.get_default_dtype(), is_bias, initializer
+        )
+        setattr(self, name, parameter)
+
+    def _draw(self, seed_for: Callable[[int], object], has_bias: bool) -> None:
+        """Give each expert the values of a `SwiGLU` from its seed. They are put together in host
+        memory, so the device holds only one `Linear` beside the stacks."""
+        places = {
+            key: (name, part) for name, own in self.parts().items() for key, part in own.items()
+        }
+        stacks: dict[str, NDArray[Any]] = {}
+        for expert_id in self.expert_ids:
+            seed_for(expert_id)
+            for linears, rows, columns in self._layout.values():
+                for linear in linears:
+                    drawn = paddle.nn.Linear(rows, columns, bias_attr=None if has_bias else False)
+                    for kind, parameter in drawn.named_parameters():
+                        (name, part), values = (
+                            places[f"{expert_id}.{linear}.{kind}"],
+                            read(parameter),
+                        )
+                        if name not in stacks:
+                            stacks[name] = np.empty(getattr(self, name).shape, values.dtype)
+                        stacks[name][part] = values
+        for name, values in stacks.items():
+            overwrite(getattr(self, name), values)
+
+    def parts(self) -> dict[str, dict[str, Part]]:
+        """For each parameter's name, its parts under their keys in a `MoELayer`'s `experts`."""
+        found = {}
+        for matrix, (linears, _, width) in self._layout.items():
+            for name, kind, rows in (
+                (matrix, "weight", [slice(None)]),
+                (f"{matrix}_bias", "bias", []),
+            ):
+                if getattr(self, name) is not None:
+                    found[name] = {
+                        f"{expert_id}.{linear}.{kind}": (
+                            i,
+                            *rows,
+                            slice(j * width, (j + 1) * width),
+                        )
+                        for i, expert_id in enumerate(self.expert_ids)
+                        for j, linear in enumerate(linears)
+                    }
+        return found
+
+    def adapt_keys(self, state: dict[str, Any], prefix: str) -> list[str]:
+        """Stack what `state` has under `MoELayer`'s keys. As in Paddle, a part that is absent or of
+        another shape gets a warning and keeps its values."""
+        missing = []
+        for name, parts in self.parts().items():
+            if prefix + name in state or not any(prefix + key in state for key in parts):
+                continue
+            stack = state[prefix + name] = _values_of(getattr(self, name))
+            for key, part in ((prefix + key, part) for key, part in parts.items()):
+                shape = list(stack[part].shape)
+                if key not in state or list(state[key].shape) != shape:
+                    found = (
+                        f"has shape {list(state[key].shape)}" if key in state else "is not given"
+                    )
+                    warnings.warn(f"{key} {found}; expected {shape}. It is skipped.", stacklevel=4)
+                    missing.append(key)
+                    continue
+                values = _values_of(state.pop(key))
+                if values.dtype != stack.dtype:
+                    raise ValueError(f"{key} is {_dtype_of(values)}; expected {_dtype_of(stack)}")
+                stack[part] = values
+        return missing
+
+
+def _values_of(tensor: Any) -> NDArray[Any]:
+    return read(tensor) if isinstance(tensor, paddle.Tensor) else np.asarray(tensor)
+
+
+def _dtype_of(values: NDArray[Any]) -> str:
+    return str(values.dtype).replace("uint16", "bfloat16")
