@@ -19,13 +19,13 @@ needs_fleet = pytest.mark.skipif(
 
 
 class Model(paddle.nn.Layer):
-    def __init__(self, recompute=None, **options):
+    def __init__(self, recompute=None, kind=pmd.MoELayer, **options):
         super().__init__()
         self.first = paddle.nn.Linear(H, H)
         self.moe = paddle.nn.LayerList(
             [
-                pmd.MoELayer(H, 8, E, 2, shared_intermediate_size=8, **options),
-                pmd.MoELayer(H, 8, E, 3, score="sigmoid", selection_bias=True, **options),
+                kind(H, 8, E, 2, shared_intermediate_size=8, **options),
+                kind(H, 8, E, 3, score="sigmoid", selection_bias=True, **options),
             ]
         )
         # The last two experts of the second layer never get a token.
