@@ -20,6 +20,7 @@ from .ops.expert_choice import expert_choice_route
 from .ops.experts import expert_mlp, grouped_matmul
 from .ops.permutation import permute, permute_weights, unpermute
 from .ops.route import Route, dispatch_layout, routemap_digest
+from .ops.router import topk_route
 from .training.groups import expert_groups
 from .training.load import ExpertLoad, balanced_placement
 from .training.optimizer import distributed_optimizer
@@ -59,6 +60,7 @@ __all__ = [
     "routemap_digest",
     "safe_gloo_groups",
     "save_checkpoint",
+    "topk_route",
     "unpermute",
 ]
 

@@ -30,6 +30,7 @@ def ones(*shape, dtype=np.float32):
 X, Y, WEIGHTS = ones(T, H), ones(N, H), ones(T, K)
 X8, Y8 = ones(T, H, dtype=np.uint8), ones(N, H, dtype=np.uint8)
 GATHER = [MAP, INDICES, ROUTE.expert_offsets, WEIGHTS, ones(E, H), X]
+TOP_K = [2, "sigmoid", True, int(np.float64(2.5).view(np.int64)), 2, 1, "top2", False]
 # Calls that work: the name, the inputs, the attributes.
 CALLS = [
     ("pmd_routemap_digest", [IDS, WEIGHTS, None], [E, 2, 3, True, -1]),
@@ -44,6 +45,9 @@ CALLS = [
     ("pmd_unpermute_weights", [ones(N), MAP], []),
     ("pmd_dispatch_layout", [IDS], [E, W]),
     ("pmd_expert_choice", [ones(2, 3, E), np.array([3, 1])], [2]),
+    ("pmd_router_logits", [X, ones(H, E), ones(E)], [True]),
+    ("pmd_topk_route", [ones(T, E), ones(E), ones(T, dtype=bool)], TOP_K),
+    ("pmd_topk_route_with_loss", [ones(T, E), ones(E)], [*TOP_K, 3]),
     ("pmd_first_slots", [IDS], []),
     ("pmd_densify_row_map", [MAP, INDICES], [E]),
     ("pmd_sparsify_row_map", [np.resize(MAP, (T, E)), IDS, Y, ones(N)], [E]),
@@ -75,7 +79,7 @@ def run_between_guards(name, inputs, attributes, grad):
         tensors[-1].stop_gradient = not (grad and values.dtype.kind == "f")
     try:
         results = call_operator(name, *tensors, *attributes)
-        for result in results[: 2 if name == "pmd_expert_choice" else 1]:
+        for result in results[: 2 if name.startswith(("pmd_expert_choice", "pmd_topk")) else 1]:
             if not result.stop_gradient and dtype_name(result.dtype) in ref.FLOATS:
                 paddle.autograd.backward([result], [result.detach()])
     finally:

@@ -59,19 +59,26 @@ def expert_choice(ids, logits, x):
     return plain(ids, pmd.unpermute(pmd.permute(x, route), route, weights))
 
 
+def top_k(ids, scores, x):
+    chosen, weights = pmd.topk_route(scores, 2, score="sqrtsoftplus", routed_scale=1.3)
+    return plain(ids, weighted(chosen, x, weights))
+
+
 def dispatcher(ids, x, weights):
     sent = DISPATCHER.dispatch(x, ids, weights, capacity=5)
     return DISPATCHER.combine(sent.tokens, sent.handle)
 
 
 DISPATCHER = pmd.Dispatcher(NUM_EXPERTS, padding_alignment=4)
-MODELS = [dispatcher, fused, weighted, biased, plain, main_job, row_weights, expert_choice, drop_in]
+MODELS = [dispatcher, fused, weighted, biased, plain, main_job, row_weights, expert_choice]
+MODELS += [top_k, drop_in]
 each_model = pytest.mark.parametrize("model", MODELS, ids=lambda model: model.__name__)
 
 
 def inputs_for(model, rng, num_tokens=8, dtype="float64"):
     shapes = {"x": (num_tokens, 3), "weights": (num_tokens, 3), "bias": (NUM_EXPERTS, 3)}
     shapes |= {"residual": (num_tokens, 3), "logits": (1, num_tokens, NUM_EXPERTS)}
+    shapes |= {"scores": (num_tokens, NUM_EXPERTS)}
     names = model.__code__.co_varnames[1 : model.__code__.co_argcount]
     ids = ref.random_ids(rng, num_tokens, 3, NUM_EXPERTS)
     return ids, [ref.random_values(rng, shapes[name], dtype) for name in names]

@@ -38,6 +38,7 @@ MODULES = {
         Module("expert_choice"),
         Module("experts", ("70", "75", "80", "90", "90a", "100", "120")),
         Module("peer", needs_cuda=True),
+        Module("router"),
     )
 }
 
