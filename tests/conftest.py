@@ -10,7 +10,8 @@ from support.processes import DEVICES
 os.environ.setdefault("FLAGS_gpu_allocator_retry_time", "1")
 # Tests run side by side, and the idle threads of OpenMP and BLAS spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# cuBLAS would round float32 operands to TF32, which changes the experts that a router chooses.
+# For the experts' `Linear` layers, whose float32 operands cuBLAS would round to TF32. The router
+# uses no cuBLAS, and tests/nn/test_router.py runs it with TF32 on.
 os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
 
 import numpy as np

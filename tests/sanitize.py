@@ -57,7 +57,7 @@ def on_cpu():
     if "heap-buffer-overflow" not in report:
         sys.exit(f"ASan missed an overrun, so it would prove nothing:\n{report[-3000:]}")
     modules = "properties random_round_trips raw_operators bad_input paddle_permute"
-    modules += " digest expert_choice permute unpermute"
+    modules += " digest expert_choice permute unpermute topk_route router_logits router"
     return run(pytest_on(modules, "not gpu"), variables).returncode
 
 
@@ -68,7 +68,7 @@ def on_gpu(tools):
     freeing = "used_again or read_again or never_overwritten"
     selection = f"gpu and not (nccl or plain or test_collective or {pooled} or {freeing})"
     modules = "properties random_round_trips launch_sizes paddle_permute raw_operators"
-    modules += " peer every_transport"
+    modules += " peer every_transport topk_route router_logits router"
     failed = []
     for tool in tools:
         chosen = selection

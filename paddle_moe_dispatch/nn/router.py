@@ -7,29 +7,31 @@ from typing import Any
 
 from .. import _arguments as check
 from .._arguments import flag, number
-from .._paddle import paddle, without_amp
+from .._paddle import paddle
 from .._paddle.fleet import keep_full_precision
 from .._paddle.tracing import untraced
 from ..ops.expert_choice import expert_choice_route
-
-F = paddle.nn.functional
+from ..ops.router import GROUP_SCORES, SCORES, route_for_layer, router_logits
 
 
 class _Gate(paddle.nn.Layer):
-    def __init__(self, hidden_size: int, num_experts: int, top_k: int) -> None:
+    def __init__(self, hidden_size: int, num_experts: int, top_k: int, router_bias: bool) -> None:
         super().__init__()
         self.num_experts = check.expert_count(num_experts)
         self.top_k = check.integer(top_k, "top_k", 1, self.num_experts)
         self.hidden_size = check.integer(hidden_size, "hidden_size", 1)
         shape = [self.hidden_size, self.num_experts]
         self.weight = self.create_parameter(shape, dtype=paddle.get_default_dtype())
+        self.bias = (
+            self.create_parameter(shape[1:], dtype=paddle.get_default_dtype(), is_bias=True)
+            if flag(router_bias, "router_bias")
+            else None
+        )
         keep_full_precision(self)
 
-    def _logits(self, x: paddle.Tensor) -> paddle.Tensor:
-        """Half precision ties too many scores, so they are float32 at least."""
-        dtype = "float64" if x.dtype == paddle.float64 else "float32"
-        with without_amp():
-            return paddle.matmul(x.astype(dtype), self.weight.astype(dtype))
+    def _logits(self, x: paddle.Tensor, flatten: bool = False) -> paddle.Tensor:
+        """Half precision and TF32 tie too many scores, so they are float32 at least."""
+        return router_logits(x, self.weight, self.bias, flatten)
 
 
 class TopKRouter(_Gate):
@@ -39,7 +41,7 @@ class TopKRouter(_Gate):
         hidden_size: H.
         num_experts: E.
         top_k: K.
-        score: `"softmax"` or `"sigmoid"` of the logits.
+        score: `"softmax"`, `"sigmoid"` or `"sqrtsoftplus"` of the logits.
         renormalize: make each token's K weights sum to 1.
         selection_bias: keep a buffer `selection_bias` `[E]` that is added to the scores to choose
             experts, and left out of the weights.
@@ -48,6 +50,7 @@ class TopKRouter(_Gate):
         group_score: rank a group by the sum of its two best scores, `"top2"`, or by `"max"`.
         routed_scale: multiplies the weights last.
         aux_loss_per_sequence: balance each sequence of `[..., S, H]`, not the whole batch.
+        router_bias: add a parameter `bias` `[E]`, zeros at first, to the logits.
 
     Returns:
         When called on `[..., H]`: `(expert_idx, weights, aux_loss)`, the first two `[T, K]`. The
@@ -76,10 +79,11 @@ class TopKRouter(_Gate):
         group_score: str = "top2",
         routed_scale: float = 1.0,
         aux_loss_per_sequence: bool = False,
+        router_bias: bool = False,
     ) -> None:
-        super().__init__(hidden_size, num_experts, top_k)
-        self.score = check.one_of(score, "score", "softmax", "sigmoid")
-        self.group_score = check.one_of(group_score, "group_score", "top2", "max")
+        super().__init__(hidden_size, num_experts, top_k, router_bias)
+        self.score = check.one_of(score, "score", *SCORES)
+        self.group_score = check.one_of(group_score, "group_score", *GROUP_SCORES)
         self.renormalize = flag(renormalize, "renormalize")
         self.aux_loss_per_sequence = flag(aux_loss_per_sequence, "aux_loss_per_sequence")
         self.routed_scale = number(routed_scale, "routed_scale")
@@ -101,42 +105,20 @@ class TopKRouter(_Gate):
     def forward(
         self, x: paddle.Tensor
     ) -> tuple[paddle.Tensor, paddle.Tensor, paddle.Tensor | None]:
-        logits = self._logits(x.reshape([-1, self.weight.shape[0]]))
-        scores = F.softmax(logits) if self.score == "softmax" else F.sigmoid(logits)
-        expert_idx = self._choose(scores.detach())
-        weights = paddle.index_sample(scores, expert_idx)
-        if self.renormalize:
-            weights = _shares(weights)
-        if self.routed_scale != 1:
-            weights = weights * self.routed_scale
-        if not (self.training and paddle.in_dynamic_mode()):
-            return expert_idx, weights, None
-        length = x.shape[-2] if self.aux_loss_per_sequence else scores.shape[0]
-        return expert_idx, weights, self._balancing_loss(scores, expert_idx, length)
-
-    def _choose(self, scores: paddle.Tensor) -> paddle.Tensor:
-        if self.selection_bias is not None:
-            scores = scores + self.selection_bias.astype(scores.dtype)
-        if self.top_groups < self.num_groups:
-            size = self.num_experts // self.num_groups
-            grouped = scores.reshape([-1, self.num_groups, size])
-            counted = min(2 if self.group_score == "top2" else 1, size)
-            best = paddle.topk(paddle.topk(grouped, counted)[0].sum(-1), self.top_groups)[1]
-            is_open = F.one_hot(best, self.num_groups).sum(1).astype(scores.dtype)
-            # A bias can make scores negative, so zeros would not shut a group.
-            scores = (grouped + (is_open.unsqueeze(-1) - 1) * 1e30).reshape([-1, self.num_experts])
-        expert_idx = paddle.topk(scores, self.top_k)[1]
-        expert_idx.stop_gradient = True
-        return expert_idx
-
-    def _balancing_loss(
-        self, scores: paddle.Tensor, expert_idx: paddle.Tensor, length: int
-    ) -> paddle.Tensor:
-        mean_shares = _shares(scores).reshape([-1, length, self.num_experts]).mean(1)
-        slots = expert_idx.reshape([-1, length * self.top_k])
-        ones = paddle.ones(slots.shape, scores.dtype)
-        counts = paddle.put_along_axis(paddle.zeros_like(mean_shares), slots, ones, 1, "add")
-        return (counts * mean_shares).sum(1).mean() * (self.num_experts / slots.shape[1])
+        logits, num_sequences = self._logits(x, flatten=True), None
+        if self.training and paddle.in_dynamic_mode():
+            is_split = self.aux_loss_per_sequence and logits.shape[0] > 0
+            num_sequences = math.prod(x.shape[:-2]) if is_split else 1
+        options = (
+            self.top_k,
+            self.score,
+            self.renormalize,
+            self.routed_scale,
+            self.num_groups,
+            self.top_groups,
+            self.group_score,
+        )
+        return route_for_layer(logits, self.selection_bias, options, num_sequences)
 
 
 class ExpertChoiceRouter(_Gate):
@@ -149,6 +131,7 @@ class ExpertChoiceRouter(_Gate):
         capacity: tokens per expert and sequence. By default `S * top_k / E`, rounded up.
         capacity_factor: multiplies that default.
         routed_scale: multiplies the weights.
+        router_bias: add a parameter `bias` `[E]`, zeros at first, to the logits.
 
     Returns:
         When called on `[..., S, H]`, with optional `seq_lens`: what `expert_choice_route` does.
@@ -169,8 +152,9 @@ class ExpertChoiceRouter(_Gate):
         capacity: int | None = None,
         capacity_factor: float = 1.0,
         routed_scale: float = 1.0,
+        router_bias: bool = False,
     ) -> None:
-        super().__init__(hidden_size, num_experts, top_k)
+        super().__init__(hidden_size, num_experts, top_k, router_bias)
         self.capacity = None if capacity is None else check.integer(capacity, "capacity", 0)
         self.capacity_factor = number(capacity_factor, "capacity_factor")
         self.routed_scale = number(routed_scale, "routed_scale")
@@ -192,7 +176,3 @@ class ExpertChoiceRouter(_Gate):
 def even_share(factor: float, num_tokens: int, top_k: int, num_experts: int) -> int:
     """`factor` times the slots that an expert gets under even routing, rounded up."""
     return math.ceil(round(factor * num_tokens * top_k / num_experts, 6))
-
-
-def _shares(values: paddle.Tensor) -> paddle.Tensor:
-    return values / (values.sum(-1, keepdim=True) + 1e-20)
