@@ -34,7 +34,8 @@ struct Like {
 Gradient::Gradient(const Operator& forward, const Operator& backward) : kernel_(backward.kernel) {
   for (const std::string& name : backward.inputs) {
     if (const auto output = WithoutGradSuffix(name)) {
-      sources_.push_back({Source::kOutputGradient, Find(forward.outputs, *output).value()});
+      sources_.push_back({Source::kOutputGradient, Find(forward.outputs, *output).value(),
+                          Find(backward.may_lack, name).has_value()});
     } else if (const auto input = Find(forward.inputs, name)) {
       sources_.push_back({Source::kInput, *input});
     } else {
@@ -64,7 +65,7 @@ void Gradient::Record(PyObject* const* given, PyObject* results) const {
   std::vector<PyObject*> differentiable;
   std::vector<Like> likes;
   Arguments attributes;
-  for (const auto [kind, index] : sources_) {
+  for (const auto [kind, index, _] : sources_) {
     if (kind == Source::kAttribute) {
       attributes.push_back(ArgumentOf(given[index]));
     } else if (kind == Source::kInput) {
@@ -86,7 +87,8 @@ void Gradient::Record(PyObject* const* given, PyObject* results) const {
       if (source.kind == Source::kOutputGradient) {
         const auto& [shape, dtype, place] = likes[next_gradient];
         const Tensor& gradient = gradients[next_gradient++];
-        arguments.push_back(gradient.defined() ? gradient : Zeros(shape, dtype, place));
+        const bool needs_zeros = !gradient.defined() && !source.may_be_absent;
+        arguments.push_back(needs_zeros ? Zeros(shape, dtype, place) : gradient);
       } else if (source.kind != Source::kAttribute) {
         arguments.push_back(saved[next_saved++]);
       }

@@ -17,6 +17,7 @@ class Gradient {
   struct Source {
     enum Kind { kInput, kOutput, kOutputGradient, kAttribute } kind;
     size_t index;  // in the forward call's arguments or results
+    bool may_be_absent = false;
   };
 
   const DirectKernel& kernel_;

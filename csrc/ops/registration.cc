@@ -34,6 +34,11 @@ OperatorBuilder& OperatorBuilder::Attrs(Names declarations) {
   return *this;
 }
 
+OperatorBuilder& OperatorBuilder::MayLack(Names gradients) {
+  ours_.may_lack = std::move(gradients);
+  return *this;
+}
+
 OperatorBuilder& OperatorBuilder::SetKernelFn(paddle::KernelFunc kernel, DirectKernel direct) {
   ours_.kernel = std::move(direct);
   paddles_.SetKernelFn(kernel);

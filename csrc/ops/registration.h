@@ -41,6 +41,7 @@ using Names = std::vector<std::string>;
 struct Operator {
   Names inputs, outputs, attributes;
   DirectKernel kernel;
+  Names may_lack;  // see OperatorBuilder::MayLack
 };
 
 // By name. The gradient of `name` is `name_grad`.
@@ -57,6 +58,9 @@ class OperatorBuilder {
   OperatorBuilder& Inputs(Names names);
   OperatorBuilder& Outputs(Names names);
   OperatorBuilder& Attrs(Names declarations);
+  // For a gradient operator: in eager mode these results' gradients are absent if none came, where
+  // others are filled with zeros.
+  OperatorBuilder& MayLack(Names gradients);
   OperatorBuilder& SetKernelFn(paddle::KernelFunc kernel, DirectKernel direct);
   OperatorBuilder& SetInferShapeFn(paddle::InferShapeFunc function);
   OperatorBuilder& SetInferDtypeFn(paddle::InferDtypeFunc function);

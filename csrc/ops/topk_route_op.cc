@@ -117,7 +117,7 @@ Tensors RouteWithLoss(const Tensor& logits, const Tensor& bias, int64_t top_k,
   return Route(device, args, logits, bias, int64_ids);
 }
 
-// `counts` and `loss_grad` are absent for pmd_topk_route.
+// `counts` is read only if there is a `loss_grad`.
 Tensors RouteGrad(const Tensor& logits, const Tensor& expert_idx, const Tensor& counts,
                   const Tensor& weights_grad, const Tensor& loss_grad, int64_t top_k,
                   const std::string& score, bool renormalize, int64_t routed_scale_bits) {
@@ -215,6 +215,7 @@ PMD_BUILD_OP(pmd_topk_route_with_loss)
 
 PMD_BUILD_GRAD_OP(pmd_topk_route_with_loss)
     .Inputs({"Logits", "ExpertIdx", "Counts", paddle::Grad("Weights"), paddle::Grad("Loss")})
+    .MayLack({paddle::Grad("Loss")})
     .Outputs({paddle::Grad("Logits")})
     .Attrs({PMD_WEIGHT_ATTRIBUTES})
     .SetKernelFn(PMD_KERNEL(pmd::RouteGrad))

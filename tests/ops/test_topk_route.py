@@ -168,9 +168,10 @@ def test_a_masked_token_may_hold_nan(place):
 
 def test_a_second_derivative_raises(device):
     logits = tensor(np.array([[0.0, 1.0, 2.0]]), grad=True)
-    (grad,) = paddle.grad(pmd.topk_route(logits, 2)[1].square().sum(), logits, create_graph=True)
+    seed = tensor(np.array([[1.0, 2.0]]))
+    (grad,) = paddle.grad(pmd.topk_route(logits, 2)[1], logits, seed, create_graph=True)
     with pytest.raises(RuntimeError, match="second derivative"):
-        grad.square().sum().backward()
+        backward(grad, np.ones((1, 3)))
 
 
 @pytest.mark.parametrize(
