@@ -56,3 +56,28 @@ def draw_bfloat16(rows: int, hidden: int) -> NDArray[np.uint16]:
     """The bits of random values. Zeros could move faster than real data."""
     values = np.random.default_rng(0).standard_normal(1 << 20, np.float32)
     return np.resize((values.view(np.uint32) >> 16).astype(np.uint16), (rows, hidden))
+
+
+class LayerShape(NamedTuple):
+    name: str
+    tokens: int
+    hidden: int
+    inner: int
+    experts: int
+    top_k: int
+
+
+LAYERS = [
+    LayerShape("Qwen3-30B", 8192, 2048, 768, 128, 8),
+    LayerShape("ERNIE-4.5-21B", 8192, 2560, 1536, 64, 6),
+    LayerShape("Qwen3-Next", 8192, 2048, 512, 512, 10),
+    LayerShape("fine-grained", 24576, 1536, 256, 128, 8),
+    LayerShape("DeepSeek-V3 / 8", 8192, 7168, 2048, 32, 8),
+    LayerShape("Mixtral", 8192, 4096, 14336, 8, 2),
+]
+OTHER_LAYERS = [
+    LayerShape("OLMoE", 8192, 2048, 1024, 64, 8),
+    LayerShape("DeepSeek-V2-Lite", 8192, 2048, 1408, 64, 6),
+    LayerShape("gpt-oss-20b", 8192, 2880, 2880, 32, 4),
+]
+DECODE_LAYER = LayerShape("decode", 32, 2048, 768, 128, 8)

@@ -23,14 +23,16 @@ from shapes import Shape, draw_ids, num_buffers
 Times = dict[str, float]
 
 
-def measure(job: str, shapes: Sequence[Shape], device: str) -> list[Times]:
+def measure(
+    job: str, shapes: Sequence[object], device: str, program: str = __file__
+) -> list[Times]:
     """Microseconds by peer and work, for each shape. Empty without PyTorch."""
     if importlib.util.find_spec("torch") is None:
         print("PyTorch is not installed, so no peer is measured")
         return [{} for _ in shapes]
     with tempfile.NamedTemporaryFile("r") as results:
         request = json.dumps([job, shapes, device, results.name])
-        subprocess.run([sys.executable, __file__, request], check=True)
+        subprocess.run([sys.executable, program, request], check=True)
         return list(json.load(results))
 
 
@@ -77,7 +79,7 @@ def _forget_tunings(module: Any) -> None:
             kernel.do_bench = functools.partial(triton.testing.do_bench, warmup=1, rep=5)
 
 
-def _graph_us(torch: Any, step: Callable[[Any], object], sets: list[Any]) -> float:
+def graph_us(torch: Any, step: Callable[[Any], object], sets: list[Any]) -> float:
     step(sets[0])  # compiles and tunes
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -142,7 +144,7 @@ def _one_device(torch: Any, shape: Shape, device: str, backward: bool = True) ->
         }
         if not backward:
             del steps["backward"]
-        times |= {f"TE Triton/{work}": _graph_us(torch, step, sets) for work, step in steps.items()}
+        times |= {f"TE Triton/{work}": graph_us(torch, step, sets) for work, step in steps.items()}
 
     if liger := _load("liger_kernel.ops.fused_moe_kernels"):
         _forget_tunings(liger)
@@ -156,7 +158,7 @@ def _one_device(torch: Any, shape: Shape, device: str, backward: bool = True) ->
             kernel[(tokens,)](s["y"], s["weights"], s["rows"], out, *sizes, w_is_None=False)
             return out
 
-        times["Liger/unpermute"] = _graph_us(torch, gather, sets)
+        times["Liger/unpermute"] = graph_us(torch, gather, sets)
     return times
 
 

@@ -43,7 +43,7 @@ PMD_HOST_DEVICE Activated<Sum> Activate(Sum gate, Sum up) {
     return {swish * u, cuts_gate ? 0 : u * (open + kSlope * swish * (1 - open)),
             cuts_up ? 0 : swish};
   } else if constexpr (kKind == Activation::kGelu) {
-    const Sum below = (1 + std::erf(gate * Sum(0.70710678118654752440))) / 2;
+    const Sum below = std::erfc(gate * Sum(-0.70710678118654752440)) / 2;
     const Sum density = Sum(0.39894228040143267794) * std::exp(-gate * gate / 2);
     return {gate * below, below + gate * density, 0};
   } else {

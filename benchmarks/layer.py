@@ -1,0 +1,107 @@
+"""Times a whole `FusedMoE` layer on one GPU, beside the floor and PyTorch's `_grouped_mm`.
+
+Everything is bfloat16 and SwiGLU, with the router included. A step is the forward pass and every
+gradient. The floor is cuBLAS's time for the experts' products alone. Times are from a CUDA graph,
+except in the column "eager". "Zipf" makes expert e about e + 1 times less likely than expert 0.
+"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import timing
+import torch_peers
+from shapes import DECODE_LAYER, LAYERS, OTHER_LAYERS, LayerShape, draw_bfloat16
+from torch_peers import Times
+
+import paddle_moe_dispatch as pmd
+from paddle_moe_dispatch._paddle import paddle
+
+ONE = 0x3F80  # in bfloat16
+COLUMNS = ["ours", "eager", "Zipf", "PyTorch"]
+
+
+def make_passes(shape: LayerShape) -> tuple[pmd.FusedMoE, dict[str, Callable[[], object]]]:
+    layer = pmd.FusedMoE(*shape[2:], renormalize=True)
+    layer.experts.to(dtype="bfloat16")
+    size = (shape.tokens, shape.hidden)
+    tokens = np.random.default_rng(0).choice(draw_bfloat16(1, 1 << 16)[0], size)
+    tokens[:, 0] = ONE  # so the router's first row acts as a bias
+    x, grad = paddle.to_tensor(tokens, stop_gradient=False), paddle.to_tensor(draw_bfloat16(*size))
+
+    def infer() -> object:
+        with paddle.no_grad():
+            return layer(x)
+
+    def step() -> object:
+        return paddle.grad([layer(x)], [x, *layer.parameters()], [grad])
+
+    return layer, {"inference": infer, "step": step, "forward": lambda: layer(x)}
+
+
+def set_router(layer: pmd.FusedMoE, *, zipf: bool) -> None:
+    hidden, experts = layer.router.weight.shape
+    weight = np.random.default_rng(1).normal(0, hidden**-0.5, (hidden, experts))
+    weight[0] = -np.log(np.arange(1, experts + 1)) * zipf
+    layer.router.weight.set_value(weight.astype(np.float32))
+
+
+def time_shape(shape: LayerShape) -> Times:
+    (layer, passes), times = make_passes(shape), {}
+    for work in ("inference", "step"):
+        run = passes[work]
+        for column in ("Zipf", "ours"):
+            set_router(layer, zipf=column == "Zipf")
+            run()
+            times[f"{column}/{work}"] = timing.graph_us(run, 1)
+        times[f"eager/{work}"] = timing.wall_us(lambda _, run=run: run(), 3, calls=10)  # type: ignore[misc]
+    before = paddle.device.cuda.memory_allocated()
+    out = passes["forward"]()
+    held = paddle.device.cuda.memory_allocated() - before - 2 * shape.tokens * shape.hidden
+    del out
+    return times | {"saved": held / 2**20}
+
+
+def print_table(results: dict[LayerShape, Times], work: str) -> None:
+    print(f"\n{work:<18}{'floor ms':>10}{'ours ms':>10}", *(f"{one:>8}" for one in COLUMNS))
+    ratios = {}
+    for shape, times in results.items():
+        floor = times.get(f"floor/{work}", np.nan)
+        ratios[shape] = [times.get(f"{one}/{work}", np.nan) / floor for one in COLUMNS]
+        cells = [f"{one:8.2f}" for one in ratios[shape]]
+        cells += [f"  saves {times['saved']:.0f} MiB"] * (work == "step")
+        print(f"{shape.name:<18}{floor / 1e3:10.3f}{times[f'ours/{work}'] / 1e3:10.3f}", *cells)
+    if set(LAYERS) <= set(results):
+        means = map(statistics.geometric_mean, zip(*(ratios[shape] for shape in LAYERS)))
+        print(f"{'geometric mean of the first six':<38}", *(f"{one:8.2f}" for one in means))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--shape", type=int, nargs=5, metavar=("T", "H", "I", "E", "K"))
+    options = parser.parse_args()
+    if not timing.on_gpu():
+        parser.error("this benchmark needs a GPU; benchmarks/layer_cpu.py is the CPU's")
+    shapes = [*LAYERS, *OTHER_LAYERS, DECODE_LAYER]
+    if options.shape:
+        shapes = [LayerShape("given", *options.shape)]
+    results = {}
+    for shape in shapes:
+        results[shape] = time_shape(shape)
+        paddle.device.cuda.empty_cache()
+    program = str(Path(__file__).with_name("layer_peers.py"))
+    for shape, times in zip(shapes, torch_peers.measure("layer", shapes, "cuda", program)):
+        results[shape] |= times
+    print(f"{timing.device_name()}; the last four columns are multiples of the floor")
+    for work in ("inference", "step"):
+        print_table(results, work)
+
+
+if __name__ == "__main__":
+    main()
