@@ -37,9 +37,7 @@ def main() -> None:
             step_ms(kind(hidden, inner, experts, options.top_k), x, options.repeats)
             for kind in (pmd.MoELayer, pmd.FusedMoE)
         )
-        print(
-            f"E {experts}: MoELayer {looped:.1f} ms, FusedMoE {fused:.1f} ms, {looped / fused:.2f} x"
-        )
+        print(f"E {experts}: MoELayer {looped:.1f} ms, FusedMoE {fused:.1f} ms")
 
 
 if __name__ == "__main__":

@@ -117,7 +117,7 @@ def routed_mlp(
 ) -> tuple[paddle.Tensor, paddle.Tensor]:
     """`expert_mlp`, in which an expert over `capacity` keeps its highest weights. It also gives
     int32 `[E + 1]` counts: each expert's kept slots, then the number dropped."""
-    x, *matrices = _operands(
+    x, gate_up, down, gate_up_bias, down_bias = _operands(
         x=x, gate_up=gate_up, down=down, gate_up_bias=gate_up_bias, down_bias=down_bias
     )
     if amp_dtype() and check.tensor(weights, "weights").dtype not in (x.dtype, paddle.float32):
@@ -126,7 +126,7 @@ def routed_mlp(
         x,
         check.per_slot(expert_idx, "expert_idx"),
         check.tensor(weights, "weights"),
-        *matrices,
+        *(gate_up, down, gate_up_bias, down_bias),
         check.one_of(activation, "activation", *ACTIVATIONS),
         check.optional_integer(capacity, "capacity", 0),
     )
@@ -145,9 +145,9 @@ def expert_rows(
     down_bias: paddle.Tensor | None = None,
 ) -> paddle.Tensor:
     """Each expert on its rows, as a dispatch gives them. Rows of no expert give zeros."""
-    rows, *matrices = _operands(
+    rows, gate_up, down, gate_up_bias, down_bias = _operands(
         rows=rows, gate_up=gate_up, down=down, gate_up_bias=gate_up_bias, down_bias=down_bias
     )
     offsets = check.tensor(expert_offsets, "expert_offsets")
     activation = check.one_of(activation, "activation", *ACTIVATIONS)
-    return experts.expert_rows(rows, offsets, *matrices, activation)
+    return experts.expert_rows(rows, offsets, gate_up, down, gate_up_bias, down_bias, activation)
