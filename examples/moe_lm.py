@@ -38,7 +38,7 @@ class Block(paddle.nn.Layer):
         super().__init__()
         self.attention_norm, self.moe_norm = paddle.nn.LayerNorm(WIDTH), paddle.nn.LayerNorm(WIDTH)
         self.attention = paddle.nn.MultiHeadAttention(WIDTH, HEADS)
-        self.moe = pmd.MoELayer(
+        self.moe = pmd.FusedMoE(
             WIDTH, 2 * WIDTH, EXPERTS, TOP_K, aux_loss_weight=0.01, **moe_options
         )
 
