@@ -83,11 +83,15 @@ def test_under_to_static(device, rng, biases):
     ids = ref.random_ids(rng, 50, 2, 3)
     values = draw_mlp(rng, ids, 32, 32, 3, biases=biases)
     for frozen in [(), ("x", "down")]:
+        traced = paddle.jit.to_static(by_keyword, full_graph=True)
+        check_mlp(rng, ids, values, "float32", function=traced, frozen=frozen)
 
-        def traced(call):
-            return paddle.jit.to_static(call, full_graph=True)
 
-        check_mlp(rng, ids, values, "float32", through=traced, frozen=frozen)
+def by_keyword(
+    x, expert_idx, weights, gate_up, down, activation, gate_up_bias=None, down_bias=None
+):
+    biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
+    return pmd.expert_mlp(x, expert_idx, weights, gate_up, down, activation=activation, **biases)
 
 
 def test_an_invalid_id_raises_only_where_the_host_has_it(device, rng):

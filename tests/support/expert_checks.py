@@ -1,5 +1,6 @@
 """The experts' results and gradients in NumPy's float64, and checks against them."""
 
+import functools
 import math
 
 import numpy as np
@@ -118,20 +119,14 @@ def check(call, reference, values, dtype, grad, dtypes=None, frozen=(), layout=t
     assert_bits(call(**{name: layout(one) for name, one in stored.items()}), array(runs[0]["out"]))
 
 
-def check_mlp(rng, ids, values, dtype, activation="swiglu", through=lambda call: call, **options):
-    ids_tensor = tensor(ids)
-
-    def call(x, weights, gate_up, down, gate_up_bias=None, down_bias=None):
-        biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
-        return pmd.expert_mlp(
-            x, ids_tensor, weights, gate_up, down, activation=activation, **biases
-        )
+def check_mlp(rng, ids, values, dtype, activation="swiglu", function=pmd.expert_mlp, **options):
+    call = functools.partial(function, expert_idx=tensor(ids), activation=activation)
 
     def reference(exact, grad):
         return mlp(exact, ids, grad, activation, dtype)
 
     grad = rng.standard_normal(values["x"].shape)
-    check(through(call), reference, values, dtype, grad, **options)
+    check(call, reference, values, dtype, grad, **options)
 
 
 def check_matmul(rng, offsets, num_rows, sizes, dtype, has_bias=True, **options):

@@ -65,11 +65,11 @@ struct Loader {
         row(row),
         column(column),
         depth(depth),
-        rows(matrix, row, kSumsRows ? 0 : length) {}
+        rows(matrix.picks, row, kSumsRows ? 0 : length) {}
 
   __device__ __forceinline__ void Copy(int k, uint32_t to) const {
     if constexpr (kSumsRows) {
-      const ThreadRows<kPanelSide, kThreads> step(matrix, row + k, depth - k);
+      const ThreadRows<kPanelSide, kThreads> step(matrix.picks, row + k, depth - k);
       step.Copy(matrix, column, to);
       step.Copy(matrix, column + kPanelSide, to + kPanelBytes);
     } else {

@@ -2,8 +2,8 @@
 //
 // One warpgroup, the producer, fills a ring of stages in shared memory. TMA loads the weights and
 // rows that lie in order, and cp.async gathers the rest. The other warpgroups, the consumers, each
-// multiply 64 rows of the tile with wgmma, and then run the epilogue while the producer loads
-// ahead. Each stage has two barriers: `full` opens when it has arrived, and `empty` when it has
+// multiply 64 rows of the tile with wgmma, and meanwhile run the epilogue of their last tile.
+// Each stage has two barriers: `full` opens when it has arrived, and `empty` when it has
 // been used.
 #pragma once
 
@@ -84,7 +84,7 @@ template <Form kForm, typename Shape, typename Epilogue>
 __device__ __forceinline__ void ProduceRows(const HopperJob<Epilogue>& job, const Tile& tile,
                                             Ring<Shape>& ring) {
   const Matrix& a = job.product.a;
-  const ThreadRows<Shape::kRows, kWarpgroup> rows(a, tile.a_row, a.picks ? tile.height : 0);
+  const ThreadRows<Shape::kRows, kWarpgroup> rows(a.picks, tile.a_row, a.picks ? tile.height : 0);
   const int panels_by_tma = a.picks ? 0 : CeilDiv(tile.height, kPanelSide);
   for (int k = 0; k < tile.depth; k += kPanelSide, ring.Advance()) {
     WaitForPhase(ring.empty(), ring.parity ^ 1);
@@ -112,30 +112,36 @@ template <typename Shape, typename Epilogue>
 __device__ __forceinline__ void ProduceColumns(const HopperJob<Epilogue>& job, const Tile& tile,
                                                Ring<Shape>& ring) {
   const Matrix &a = job.product.a, &b = job.product.b;
+  using Rows = ThreadRows<kPanelSide, kWarpgroup>;
+  const int32_t* const picks = a.picks ? a.picks : b.picks;  // at most one has them
+  Rows ahead(picks, tile.a_row, tile.depth);
   for (int left = tile.depth; left > 0; left -= kPanelSide, ring.Advance()) {
     const int row = tile.a_row + (tile.depth - left);
     const bool copies_a = a.picks || left < kPanelSide, copies_b = b.picks || left < kPanelSide;
-    const ThreadRows<kPanelSide, kWarpgroup> a_rows(a, row, left), b_rows(b, row, left);
+    const Rows picked = ahead;
+    ahead = Rows(picks, int64_t{row} + kPanelSide, left - kPanelSide);
     WaitForPhase(ring.empty(), ring.parity ^ 1);
     if (threadIdx.x == 0) {
       const int panels = (copies_a ? 0 : Shape::kConsumers) + (copies_b ? 0 : Shape::kPanelsOfB);
       ArriveAndExpect(ring.full(), panels * kPanelBytes);
     }
-    const auto load = [&](const Matrix& matrix, const CUtensorMap& map, const auto& rows,
-                          bool copies, int column, uint32_t to) {
-      if (copies) return rows.Copy(matrix, column, to);
-      if (threadIdx.x == 0) LoadPanel(map, 0, row, column, to, ring.full());
+    const auto load = [&](const Matrix& matrix, const CUtensorMap& map, bool copies, int panels,
+                          int column, uint32_t to) {
+      if (copies) {
+        const Rows rows = matrix.picks ? picked : Rows(nullptr, row, left);
+#pragma unroll
+        for (int i = 0; i < panels; ++i) {
+          rows.Copy(matrix, column + i * kPanelSide, to + i * kPanelBytes);
+        }
+      } else if (threadIdx.x == 0) {
+#pragma unroll
+        for (int i = 0; i < panels; ++i) {
+          LoadPanel(map, 0, row, column + i * kPanelSide, to + i * kPanelBytes, ring.full());
+        }
+      }
     };
-#pragma unroll
-    for (int i = 0; i < Shape::kConsumers; ++i) {
-      load(a, job.a_map, a_rows, copies_a, tile.a_column + i * kPanelSide,
-           ring.a() + i * kPanelBytes);
-    }
-#pragma unroll
-    for (int j = 0; j < Shape::kPanelsOfB; ++j) {
-      load(b, job.b_map, b_rows, copies_b, tile.b_column + j * kPanelSide,
-           ring.b() + j * kPanelBytes);
-    }
+    load(a, job.a_map, copies_a, Shape::kConsumers, tile.a_column, ring.a());
+    load(b, job.b_map, copies_b, Shape::kPanelsOfB, tile.b_column, ring.b());
     ArriveAfterCopies(ring.full());
   }
 }
@@ -153,9 +159,9 @@ __device__ __forceinline__ void AddBias(const Product& product, const Tile& tile
   }
 }
 
-template <typename T, Form kForm, typename Shape, typename Epilogue>
+template <typename T, Form kForm, typename Shape, typename Epilogue, typename Unwritten>
 __device__ __forceinline__ void Consume(const HopperJob<Epilogue>& job, const Tile& tile,
-                                        Ring<Shape>& ring, int warp) {
+                                        Ring<Shape>& ring, Unwritten& backlog, int warp) {
   const int consumer = warp / 4, steps = CeilDiv(tile.depth, kPanelSide);
   const auto release = [&](uint32_t empty) {
     if (threadIdx.x % kWarpSize == 0) Arrive(empty);
@@ -169,18 +175,20 @@ __device__ __forceinline__ void Consume(const HopperJob<Epilogue>& job, const Ti
     return;
   }
 
-  constexpr int kSlabs = Shape::kColumns / kSlabColumns;
-  const auto slab = [&](int number) {
-    const int skipped = number * (Epilogue::kPairs ? kSlabColumns / 2 : kSlabColumns);
-    return Slab{ring.base + Shape::kSlabsAt + warp * kSlabBytes, tile.out_row + warp * kSlabRows,
-                tile.height - warp * kSlabRows, tile.out_column + skipped, tile.width - skipped};
-  };
+  const Slab slab{ring.base + Shape::kSlabsAt + warp * kSlabBytes, tile.out_row + warp * kSlabRows,
+                  tile.height - warp * kSlabRows, tile.out_column, tile.width};
+  const int chunks_per_step = CeilDiv(Unwritten::kChunks, Max(steps, 1));
   float sums[Shape::kColumns / 2] = {};
   uint32_t in_use = 0;  // the `empty` barrier of the stage that wgmma may still be reading
   PinSums(sums);
-  for (int step = 0; step < steps; ++step, ring.Advance()) {
+  // The fence, which is for what cp.async wrote, also waits for this warp's own loads. So it comes
+  // before the backlog's, and not after them.
+  const auto await_stage = [&] {
     WaitForPhase(ring.full(), ring.parity);
-    FenceSharedForAsyncProxy();  // for what cp.async wrote
+    if (job.product.a.picks || kForm == Form::kWeights) FenceSharedForAsyncProxy();
+  };
+  if (steps > 0) await_stage();
+  for (int step = 0; step < steps; ++step) {
     BeginWgmma();
 #pragma unroll
     for (int k = 0; k < kPanelSide; k += 16) {
@@ -192,20 +200,18 @@ __device__ __forceinline__ void Consume(const HopperJob<Epilogue>& job, const Ti
     WaitForWgmma<1>();
     if (step > 0) release(in_use);
     in_use = ring.empty();
-    if (step == Max(steps - 4, 0)) {
-      for (int number = 0; number < kSlabs; ++number) job.epilogue.Prefetch(slab(number));
-    }
+    ring.Advance();
+    if (step + 1 < steps) await_stage();
+    backlog.Write(job, steps >= 2 * Unwritten::kChunks ? step % 2 : chunks_per_step);
+    if (step == Max(steps - 4, 0)) Unwritten::Prefetch(job, slab);
   }
   WaitForWgmma<0>();
   PinSums(sums);
   if (steps > 0) release(in_use);
+  if (kForm == Form::kWeights && steps == 0) backlog.Write(job, Unwritten::kChunks);
 
   if (kForm == Form::kRows && job.product.bias) AddBias<T, Epilogue>(job.product, tile, sums);
-#pragma unroll
-  for (int number = 0; number < kSlabs; ++number) {
-    job.epilogue.template Finish<T>(job.product, job.schedule, slab(number),
-                                    sums + number * kSlabColumns / 2);
-  }
+  backlog.Take(job, slab, sums);
 }
 
 template <typename T, Form kForm, typename Shape, typename Epilogue>
@@ -225,7 +231,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   // The shuffle tells the compiler that a warp agrees on this.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
   if (warp < 4) {
-    if constexpr (Shape::kConsumers > 1) KeepRegisters<72>();
+    if constexpr (Shape::kConsumers > 1) KeepRegisters<56>();
     ForEachTile<kForm>(job, [&](const Tile& tile) {
       if constexpr (kForm == Form::kWeights) {
         ProduceColumns(job, tile, ring);
@@ -235,9 +241,11 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     });
     asm volatile("cp.async.wait_all;" ::: "memory");  // its arrivals must not outlive the thread
   } else {
-    if constexpr (Shape::kConsumers > 1) TakeRegisters<216>();
-    ForEachTile<kForm>(job,
-                       [&](const Tile& tile) { Consume<T, kForm>(job, tile, ring, warp - 4); });
+    if constexpr (Shape::kConsumers > 1) TakeRegisters<224>();
+    Backlog<T, Epilogue, Shape::kColumns / kSlabColumns> backlog;
+    ForEachTile<kForm>(
+        job, [&](const Tile& tile) { Consume<T, kForm>(job, tile, ring, backlog, warp - 4); });
+    backlog.Write(job, backlog.kChunks);
   }
 }
 

@@ -5,8 +5,9 @@ namespace pmd {
 
 void ActivateOnHopper(const CudaContext& ctx, const Product& product, const Schedule& schedule,
                       const ActivationStep& step) {
-  if (IsGated(step.kind)) return LaunchForward(ctx, product, schedule, ActivateSums<true>{step});
-  LaunchForward(ctx, product, schedule, ActivateSums<false>{step});
+  if (IsGated(step.kind))
+    return LaunchForward(ctx, product, schedule, ActivateSums<true>{{}, step});
+  LaunchForward(ctx, product, schedule, ActivateSums<false>{{}, step});
 }
 
 }  // namespace pmd

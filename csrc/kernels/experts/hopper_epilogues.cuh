@@ -23,15 +23,14 @@ struct Slab {
     return address + i * kSlabColumns * 2 + ((piece ^ (i & 7)) << 4);
   }
 
-  template <typename T>
-  __device__ __forceinline__ void Fill(const float* sums) const {
+  // `pairs` are a lane's rounded sums, in wgmma's order.
+  __device__ __forceinline__ void Fill(const uint32_t* pairs) const {
     const int lane = threadIdx.x % kWarpSize;
     __syncwarp();  // every lane has read what was here
 #pragma unroll
-    for (int j = 0; j < kSlabColumns / 16; ++j, sums += 8) {
-      const uint32_t pairs[] = {NarrowPair<T>(sums[0], sums[1]), NarrowPair<T>(sums[2], sums[3]),
-                                NarrowPair<T>(sums[4], sums[5]), NarrowPair<T>(sums[6], sums[7])};
-      StoreMatrices(AddressOf(lane % 16, 2 * j + lane / 16), pairs);
+    for (int j = 0; j < kSlabColumns / 16; ++j, pairs += 4) {
+      StoreMatrices(AddressOf(lane % 16, 2 * j + lane / 16),
+                    {pairs[0], pairs[1], pairs[2], pairs[3]});
     }
     __syncwarp();
   }
@@ -52,142 +51,187 @@ __device__ __forceinline__ void VisitActivationPair(Activation kind, Body body) 
   body(ActivationConstant<kSecond>{});
 }
 
-// Each epilogue has `Finish`, which rounds a slab's sums and writes its results, and `Prefetch`,
-// which runs shortly before. With kPairs, a slab is 64 gate columns and then their 64 up columns.
+// A warp's rounded sums of its last tile. It writes them a chunk at a time while the tensor cores
+// multiply the next tile. The first slab waits in shared memory, and a second one in registers.
+//
+// An epilogue has `kChunks` to a slab. `Write` does one, and takes what `Load` read for it a chunk
+// earlier; `Prefetch` runs earlier still. With kPairs, a slab is 64 gate columns and then their 64
+// up columns.
+template <typename T, typename Epilogue, int kSlabs>
+struct Backlog {
+  static constexpr int kChunks = kSlabs * Epilogue::kChunks, kPairsPerSlab = kSlabColumns / 4;
 
-struct StoreSums {
-  static constexpr bool kPairs = false;
+  Slab first{};
+  int next = kChunks;
+  uint32_t second[kPairsPerSlab];
+  typename Epilogue::Loaded loaded;
 
+  __device__ static Slab SlabAt(Slab slab, int number) {
+    const int skipped = number * (Epilogue::kPairs ? kSlabColumns / 2 : kSlabColumns);
+    slab.column += skipped, slab.width -= skipped;
+    return slab;
+  }
+
+  template <typename Job>
+  __device__ __forceinline__ static void Prefetch(const Job& job, const Slab& slab) {
+    for (int number = 0; number < kSlabs; ++number) job.epilogue.Prefetch(SlabAt(slab, number));
+  }
+
+  // All earlier chunks must have been written.
+  template <typename Job>
+  __device__ __forceinline__ void Take(const Job& job, const Slab& slab, const float* sums) {
+    first = slab, next = 0;
+    loaded = job.epilogue.Load(first, 0);
+#pragma unroll
+    for (int number = 0; number < kSlabs; ++number, sums += 2 * kPairsPerSlab) {
+#pragma unroll
+      for (int i = 0; i < kPairsPerSlab; ++i) {
+        second[i] = NarrowPair<T>(sums[2 * i], sums[2 * i + 1]);
+      }
+      if (number == 0) first.Fill(second);
+    }
+  }
+
+  template <typename Job>
+  __device__ __forceinline__ void Write(const Job& job, int count) {
+    constexpr unsigned kEach = Epilogue::kChunks;
+#pragma unroll 1
+    for (const int end = Min(next + count, kChunks); next < end;) {
+      if (kSlabs > 1 && next == kEach) first.Fill(second);
+      job.epilogue.template Write<T>(job.product, job.schedule, SlabAt(first, next / kEach),
+                                     next % kEach, loaded);
+      if (++next < kChunks) loaded = job.epilogue.Load(SlabAt(first, next / kEach), next % kEach);
+    }
+  }
+};
+
+struct ReadsNothing {
+  struct Loaded {};
   __device__ void Prefetch(const Slab&) const {}
+  __device__ Loaded Load(const Slab&, int) const { return {}; }
+};
+
+struct StoreSums : ReadsNothing {
+  static constexpr bool kPairs = false;
+  static constexpr int kChunks = 4, kRows = kSlabRows / kChunks;
 
   template <typename T>
-  __device__ __forceinline__ void Finish(const Product& product, const Schedule&, const Slab& slab,
-                                         const float* sums) const {
-    slab.Fill<T>(sums);
-    const int top = threadIdx.x / 16 % 2, piece = threadIdx.x % 16;
+  __device__ __forceinline__ void Write(const Product& product, const Schedule&, const Slab& slab,
+                                        int chunk, Loaded) const {
+    const int top = chunk * kRows + threadIdx.x / 16 % 2, piece = threadIdx.x % 16;
     const int height = piece * 8 < slab.width ? slab.height : 0;
     const int64_t at = (slab.row + top) * product.out_width + slab.column + piece * 8;
-    Pack<T, 8> packs[kSlabRows / 2];
+    Pack<T, 8> packs[kRows / 2];
 #pragma unroll
-    for (int i = 0; i < kSlabRows; i += 2) packs[i / 2] = slab.Read<T>(top + i, piece);
+    for (int i = 0; i < kRows; i += 2) packs[i / 2] = slab.Read<T>(top + i, piece);
 #pragma unroll
-    for (int i = 0; i < kSlabRows; i += 2) {
+    for (int i = 0; i < kRows; i += 2) {
       if (top + i < height) packs[i / 2].Store(product.out, at + i * product.out_width);
     }
   }
 };
 
 template <bool kGated>
-struct ActivateSums {
+struct ActivateSums : ReadsNothing {
   static constexpr bool kPairs = kGated;
+  static constexpr int kLanes = kGated ? 8 : 16;  // that share a row
+  static constexpr int kRows = kWarpSize / kLanes, kChunks = kSlabRows / kRows;
   ActivationStep step;
 
-  __device__ void Prefetch(const Slab&) const {}
-
   template <typename T>
-  __device__ __forceinline__ void Finish(const Product& product, const Schedule&, const Slab& slab,
-                                         const float* sums) const {
-    slab.Fill<T>(sums);
-    constexpr int kLanes = kGated ? 8 : 16, kStep = kWarpSize / kLanes;  // lanes share a row
-    const int top = threadIdx.x / kLanes % kStep, piece = threadIdx.x % kLanes;
-    const int height = piece * 8 < slab.width ? slab.height : 0, column = slab.column + piece * 8;
+  __device__ __forceinline__ void Write(const Product& product, const Schedule&, const Slab& slab,
+                                        int chunk, Loaded) const {
+    const int i = chunk * kRows + threadIdx.x / kLanes % kRows, piece = threadIdx.x % kLanes;
+    if (i >= slab.height || piece * 8 >= slab.width) return;
+    const int column = slab.column + piece * 8;
+    const Pack<T, 8> gate = slab.Read<T>(i, piece);
+    const Pack<T, 8> up = kGated ? slab.Read<T>(i, piece + kLanes) : gate;
+    const int64_t at = (slab.row + i) * product.out_width + column;
+    if (product.out) gate.Store(product.out, at);
+    if (product.out && kGated) up.Store(product.out, at + step.inner);
+    float gates[8], ups[8];
+    gate.WidenTo(gates);
+    up.WidenTo(ups);
     VisitActivationPair<kGated>(step.kind, [&](auto kind) {
-#pragma unroll 2
-      for (int i = top; i < height && i < kSlabRows; i += kStep) {
-        const Pack<T, 8> gate = slab.Read<T>(i, piece);
-        const Pack<T, 8> up = kGated ? slab.Read<T>(i, piece + kLanes) : gate;
-        const int64_t at = (slab.row + i) * product.out_width + column;
-        if (product.out) gate.Store(product.out, at);
-        if (product.out && kGated) up.Store(product.out, at + step.inner);
-        float gates[8], ups[8];
-        gate.WidenTo(gates);
-        up.WidenTo(ups);
 #pragma unroll
-        for (int j = 0; j < 8; ++j) {
-          gates[j] = Activate<decltype(kind)::value, T>(gates[j], ups[j]).value;
-        }
-        Pack<T, 8>::Narrowed(gates).Store(step.out, (slab.row + i) * step.inner + column);
+      for (int j = 0; j < 8; ++j) {
+        gates[j] = Activate<decltype(kind)::value, T>(gates[j], ups[j]).value;
       }
     });
+    Pack<T, 8>::Narrowed(gates).Store(step.out, (slab.row + i) * step.inner + column);
   }
 };
 
+// A chunk is two rows, of 16 lanes each.
 template <bool kGated>
 struct DifferentiateSums {
   static constexpr bool kPairs = false;
+  static constexpr int kChunks = kSlabRows / 2;
   GradientStep step;
 
+  struct Loaded {
+    uint4 gate, up;
+    float weight;
+  };
+
   __device__ int64_t stride() const { return step.inner * (kGated ? 2 : 1); }
+  __device__ const uint16_t* GateAt(const Slab& slab, int i, int column) const {
+    return static_cast<const uint16_t*>(step.pre_activation) + (slab.row + i) * stride() +
+           slab.column + column;
+  }
 
   // A slab's row is two cache lines of the pre-activation's gate, and two of its up.
   __device__ void Prefetch(const Slab& slab) const {
     const int i = threadIdx.x / 2 % kSlabRows, column = threadIdx.x % 2 * 64;
     if (i >= slab.height || column >= slab.width) return;
-    const uint16_t* gate = static_cast<const uint16_t*>(step.pre_activation) +
-                           (slab.row + i) * stride() + slab.column + column;
-    PrefetchToL2(gate);
-    if (kGated) PrefetchToL2(gate + step.inner);
+    PrefetchToL2(GateAt(slab, i, column));
+    if (kGated) PrefetchToL2(GateAt(slab, i, column) + step.inner);
+  }
+
+  __device__ __forceinline__ Loaded Load(const Slab& slab, int chunk) const {
+    const int i = 2 * chunk + threadIdx.x / 16 % 2, column = threadIdx.x % 16 * 8;
+    Loaded loaded{{}, {}, 1.0f};
+    if (i >= slab.height || column >= slab.width) return loaded;
+    loaded.gate = *reinterpret_cast<const uint4*>(GateAt(slab, i, column));
+    if (kGated) loaded.up = *reinterpret_cast<const uint4*>(GateAt(slab, i, column) + step.inner);
+    if (step.row_weights) loaded.weight = static_cast<const float*>(step.row_weights)[slab.row + i];
+    return loaded;
   }
 
   template <typename T>
-  __device__ __forceinline__ void Finish(const Product&, const Schedule& schedule, const Slab& slab,
-                                         const float* sums) const {
-    const int top = threadIdx.x / 16 % 2, piece = threadIdx.x % 16;
-    const int height = piece * 8 < slab.width ? Min(slab.height, kSlabRows) : 0;
-    const int column = slab.column + piece * 8;
-    struct Saved {
-      Pack<T, 8> gate, up;
-      float weight;
-    };
-    const auto load = [&](int i) {
-      Saved saved{{}, {}, 1.0f};
-      if (i >= height) return saved;
-      const int64_t at = (slab.row + i) * stride() + column;
-      saved.gate = Pack<T, 8>::Load(step.pre_activation, at);
-      if (kGated) saved.up = Pack<T, 8>::Load(step.pre_activation, at + step.inner);
-      if (step.row_weights)
-        saved.weight = static_cast<const float*>(step.row_weights)[slab.row + i];
-      return saved;
-    };
-    // Two rows are loaded ahead, which hides the latency of L2.
-    Saved next = load(top), after = load(top + 2);
-    slab.Fill<T>(sums);
-    VisitActivationPair<kGated>(step.kind, [&](auto kind) {
-#pragma unroll 2
-      for (int i = top; i - top < Min(slab.height, kSlabRows); i += 2) {
-        const Saved saved = next;
-        next = after;
-        after = load(i + 4);
-        float grads[8], gates[8], ups[8], dot = 0;
-        slab.Read<T>(i, piece).WidenTo(grads);
-        saved.gate.WidenTo(gates);
-        saved.up.WidenTo(ups);
+  __device__ __forceinline__ void Write(const Product&, const Schedule& schedule, const Slab& slab,
+                                        int chunk, const Loaded& loaded) const {
+    const int i = 2 * chunk + threadIdx.x / 16 % 2, piece = threadIdx.x % 16;
+    const bool exists = i < slab.height && piece * 8 < slab.width;
+    const int64_t row = slab.row + i;
+    float dot = 0;
+    if (exists) {
+      float grads[8], gates[8], ups[8];
+      slab.Read<T>(i, piece).WidenTo(grads);
+      BitCast<Pack<T, 8>>(loaded.gate).WidenTo(gates);
+      BitCast<Pack<T, 8>>(loaded.up).WidenTo(ups);
+      VisitActivationPair<kGated>(step.kind, [&](auto kind) {
 #pragma unroll
         for (int j = 0; j < 8; ++j) {
           const auto found = Activate<decltype(kind)::value, T>(gates[j], ups[j]);
           dot += grads[j] * found.value;
-          gates[j] = saved.weight * grads[j] * found.by_gate;
-          ups[j] = saved.weight * grads[j] * found.by_up;
-          grads[j] = saved.weight * found.value;
+          gates[j] = loaded.weight * grads[j] * found.by_gate;
+          ups[j] = loaded.weight * grads[j] * found.by_up;
+          grads[j] = loaded.weight * found.value;
         }
-        const int64_t row = slab.row + i;
-        if (i < height) {
-          const int64_t at = row * stride() + column;
-          Pack<T, 8>::Narrowed(gates).Store(step.pre_activation_grad, at);
-          if (kGated) Pack<T, 8>::Narrowed(ups).Store(step.pre_activation_grad, at + step.inner);
-          if (step.weighted) {
-            Pack<T, 8>::Narrowed(grads).Store(step.weighted, row * step.inner + column);
-          }
-        }
-        if (i >= height) dot = 0;  // outside the result, the sums may be anything
+      });
+      const int column = slab.column + piece * 8;
+      const int64_t at = row * stride() + column;
+      Pack<T, 8>::Narrowed(gates).Store(step.pre_activation_grad, at);
+      if (kGated) Pack<T, 8>::Narrowed(ups).Store(step.pre_activation_grad, at + step.inner);
+      if (step.weighted)
+        Pack<T, 8>::Narrowed(grads).Store(step.weighted, row * step.inner + column);
+    }
 #pragma unroll
-        for (int other = 8; other > 0; other /= 2) dot += __shfl_xor_sync(kAllLanes, dot, other);
-        if (step.dots && piece == 0 && i < height) {
-          static_cast<float*>(step.dots)[slab.column / kSlabColumns * schedule.num_rows + row] =
-              dot;
-        }
-      }
-    });
+    for (int other = 8; other > 0; other /= 2) dot += __shfl_xor_sync(kAllLanes, dot, other);
+    if (step.dots && piece == 0 && exists) {
+      static_cast<float*>(step.dots)[slab.column / kSlabColumns * schedule.num_rows + row] = dot;
+    }
   }
 };
 

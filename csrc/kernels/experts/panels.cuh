@@ -36,15 +36,15 @@ __device__ __forceinline__ void CopyPiece(uint32_t to, const void* from, bool is
 template <int kRows, int kThreads>
 struct ThreadRows {
   static constexpr int kStep = kThreads / 8, kCount = kRows / kStep;
-  int found[kCount];  // rows of the data, counted from `base`; -1 where there is none
-  const uint16_t* base;
+  int found[kCount];  // rows of the data; out of range where there is none
 
-  __device__ __forceinline__ ThreadRows(const Matrix& matrix, int64_t first, int count) {
-    base = static_cast<const uint16_t*>(matrix.data) + (matrix.picks ? 0 : first * matrix.width);
+  // Nothing here waits for the picks, so that they can load well before Copy().
+  __device__ __forceinline__ ThreadRows(const int32_t* picks, int64_t first, int count) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const int row = threadIdx.x % kThreads / 8 + i * kStep;
-      found[i] = row >= count ? -1 : matrix.picks ? matrix.Find(first + row) : row;
+      found[i] = row < count ? first + row : -1;
+      if (picks && row < count) found[i] = picks[first + row];
     }
   }
 
@@ -52,11 +52,12 @@ struct ThreadRows {
   __device__ __forceinline__ void Copy(const Matrix& matrix, int column, uint32_t to) const {
     const int piece = threadIdx.x % 8, width = matrix.width;
     to += PieceOffset(threadIdx.x % kThreads / 8, piece);
+    const auto* base = static_cast<const uint16_t*>(matrix.data) + column + piece * 8;
     const bool has_column = piece * 8 < width - column;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const bool is_real = has_column && found[i] >= 0;
-      const void* from = base + int64_t{found[i]} * width + column + piece * 8;
+      const bool is_real = has_column && InRange(found[i], matrix.height);
+      const void* from = base + int64_t{found[i]} * width;
       CopyPiece(to + i * kStep * kPanelRowBytes, is_real ? from : matrix.data, is_real);
     }
   }
