@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import statistics
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -25,9 +26,22 @@ ONE = 0x3F80  # in bfloat16
 COLUMNS = ["ours", "eager", "Zipf", "PyTorch"]
 
 
+def make_layer(shape: LayerShape) -> pmd.FusedMoE:
+    """The experts' values are drawn on the GPU in one go, which is quicker than the layer's way."""
+    with paddle.LazyGuard():
+        layer = pmd.FusedMoE(*shape[2:], renormalize=True)
+    zeros = paddle.nn.initializer.Constant(0)
+    layer.router.weight = layer.create_parameter(layer.router.weight.shape, None, "float32")
+    for name, lazy in list(layer.experts.named_parameters()):
+        parameter = layer.create_parameter(lazy.shape, None, "bfloat16", False, zeros)
+        values = paddle.randn(lazy.shape) * lazy.shape[1] ** -0.5
+        parameter.copy_(values.astype("bfloat16"), True)
+        setattr(layer.experts, name, parameter)
+    return layer
+
+
 def make_passes(shape: LayerShape) -> tuple[pmd.FusedMoE, dict[str, Callable[[], object]]]:
-    layer = pmd.FusedMoE(*shape[2:], renormalize=True)
-    layer.experts.to(dtype="bfloat16")
+    layer = make_layer(shape)
     size = (shape.tokens, shape.hidden)
     tokens = np.random.default_rng(0).choice(draw_bfloat16(1, 1 << 16)[0], size)
     tokens[:, 0] = ONE  # so the router's first row acts as a bias
@@ -94,6 +108,7 @@ def main() -> None:
     results = {}
     for shape in shapes:
         results[shape] = time_shape(shape)
+        print(shape.name, {key: round(one) for key, one in results[shape].items()}, file=sys.stderr)
         paddle.device.cuda.empty_cache()
     program = str(Path(__file__).with_name("layer_peers.py"))
     for shape, times in zip(shapes, torch_peers.measure("layer", shapes, "cuda", program)):

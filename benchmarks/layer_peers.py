@@ -40,6 +40,7 @@ def grouped_mm(shape: LayerShape, gate_up: Any, down: Any) -> Passes:
     _, tokens, hidden, _, experts, top_k = shape
     x, grad = normal(tokens, hidden), normal(tokens, hidden)
     router = normal(hidden, experts, scale=hidden**-0.5)
+    gate_up, down = (one.mT.contiguous().mT for one in (gate_up, down))  # as PyTorch's models do
     leaves = [one.detach().requires_grad_() for one in (x, router, gate_up, down)]
     last_ids = torch.arange(experts, device="cuda")
 
