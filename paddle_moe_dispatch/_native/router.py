@@ -41,12 +41,8 @@ def topk_route_with_loss(
 
 
 def _attributes(options: TopKOptions, *others: int) -> tuple[Any, ...]:
-    # Paddle 3's bytecode tracer makes a tensor of a number that has changed between calls, on which
-    # an operator would abort the process. A TypeError has it pass the number itself.
-    if not paddle.in_dynamic_mode() and any(
-        isinstance(one, TENSOR_TYPES) for one in (*options, *others)
-    ):
-        raise TypeError("the router's options must be constants")
+    if isinstance(options[3], TENSOR_TYPES):  # as `append_operator` does for the other options
+        raise TypeError("routed_scale must be a constant")
     # Paddle's float attributes are float32, so the scale goes as the bits of a float64.
     (scale_bits,) = struct.unpack("q", struct.pack("d", options[3]))
     return (*options[:3], scale_bits, *options[4:], *others)
