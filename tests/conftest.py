@@ -38,6 +38,8 @@ def _use(name):
     force_plain_kernels(name == "gpu_plain")
     yield name
     force_plain_kernels(False)
+    if name != "cpu" and paddle.device.cuda.memory_reserved() > 2**32:
+        paddle.device.cuda.empty_cache()  # for the tests that run beside this process
 
 
 @pytest.fixture(params=["cpu", *GPU_PLACES])

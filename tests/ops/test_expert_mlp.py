@@ -151,7 +151,7 @@ def test_more_than_two_billion_elements(gpu, rng):
     exact = {name: one.astype(np.float64) for name, one in values.items()}
     expected = mlp(exact, ids, grad.astype(np.float64), "swiglu", "float16")
     for name, result in zip(["out", *leaves], [out.detach(), *grads]):
-        last = result._slice(head, head + tail) if result.ndim == 2 else result
+        last = result._slice(head, head + tail).clone() if result.ndim == 2 else result
         assert_near(last, expected[name], "float16", name)
 
 

@@ -101,7 +101,7 @@ def test_more_than_two_billion_elements(gpu, rng):
     a, b, g = (one.astype(np.float32) for one in values)
     for found, expected in [(out, a @ b), (x.grad, g @ b.T), (weight.grad, (a.T @ g)[None])]:
         last = found.detach()._slice(found.shape[0] - len(expected), found.shape[0])
-        np.testing.assert_array_equal(array(last), expected)
+        np.testing.assert_array_equal(array(last.clone()), expected)
 
 
 @pytest.mark.parametrize(
