@@ -53,10 +53,10 @@ def make_model(seed=7, frozen=None, **options):
     return model
 
 
-def adamw(model):
+def adamw(model, **options):
     rate = paddle.optimizer.lr.CosineAnnealingDecay(0.02, STEPS)
     clip = paddle.nn.ClipGradByGlobalNorm(CLIP)
-    return paddle.optimizer.AdamW(rate, parameters=model.parameters(), grad_clip=clip)
+    return paddle.optimizer.AdamW(rate, parameters=model.parameters(), grad_clip=clip, **options)
 
 
 def loss_of(model, step, rank=0, size=1):

@@ -1,5 +1,7 @@
 """`FusedMoE` trains as `MoELayer` does, on one rank and on several."""
 
+import functools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -25,14 +27,16 @@ def scenario_a_seed_gives_the_same_model(world):
 
 
 def scenario_the_losses_are_those_of_a_moe_layer_on_one_rank(world):
+    # With the default epsilon, AdamW magnifies the rounding of a gradient that is close to zero.
+    adamw = functools.partial(training.adamw, epsilon=1e-4)
     steps, whole = range(3), training.make_model(expert_parallel=False)
-    expected = training.train(whole, training.adamw(whole), steps)
+    expected = training.train(whole, adamw(whole), steps)
     layouts = [{"group": pmd.expert_groups(2)[0]}] if world.size == 4 else [{}]
     layouts += [{"placement": [1] * training.E, "recompute": False}] * (world.size == 2)
     for options in layouts:
         model = training.make_model(kind=pmd.FusedMoE, **options)
         wrapped = paddle.DataParallel(model) if world.size > 1 else model
-        optimizer = pmd.distributed_optimizer(training.adamw(model), wrapped)
+        optimizer = pmd.distributed_optimizer(adamw(model), wrapped)
         found = training.train(wrapped, optimizer, steps, world.rank, world.size)
         assert_allclose(found, expected, rtol=1e-5)
         training.assert_same_model(model, whole)
