@@ -10,6 +10,7 @@ import os
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 
 from .. import _paddle
+from .._paddle.tracing import unseen_by_tracer
 from .build.cache import Libraries
 
 _libraries = Libraries()
@@ -20,6 +21,7 @@ _loader = ExtensionFileLoader("pmd_direct", str(LIBRARY))
 direct = _loader.create_module(ModuleSpec(_loader.name, _loader, origin=_loader.path))
 
 
+@unseen_by_tracer
 def _find_module(name: bytes, answer: int, capacity: int) -> bool:
     """The `ModuleFinder` of csrc/ops/modules.h. Any thread may call it; ctypes takes the GIL."""
     try:

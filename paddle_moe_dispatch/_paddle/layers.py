@@ -16,6 +16,12 @@ def is_init_deferred() -> bool:
     return bool(module.lazy_init_helper().state)
 
 
+def initialize(parameter: paddle.Tensor) -> None:
+    """Give values to a parameter that was made under `paddle.LazyGuard` and has none yet."""
+    if not parameter._is_initialized():
+        parameter.initialize()
+
+
 class KeyAdapter(paddle.nn.Layer):
     """A layer that takes other keys than its own in `set_state_dict`, also as part of a model."""
 

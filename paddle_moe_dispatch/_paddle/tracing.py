@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import importlib
 import itertools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from paddle.base.layer_helper import LayerHelper
 
-from . import TENSOR_TYPES, core, dtype_name, extension_utils, framework, paddle
+from . import IS_PADDLE_2, TENSOR_TYPES, core, dtype_name, extension_utils, framework, paddle
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -34,9 +35,17 @@ def eager_only(function: Function) -> Function:
     """Make Paddle 3's bytecode tracer end its graph at a function, and run that as it is."""
     mark = getattr(getattr(paddle.jit, "marker", None), "force_dynamic", None)
     if mark:
-        function = importlib.import_module("paddle.jit.sot.utils").no_eval_frame(function)
+        function = unseen_by_tracer(function)
         mark(function)
     return untraced(function)
+
+
+def unseen_by_tracer(function: Function) -> Function:
+    """For a function that native code calls while a bytecode tracer may be taking every frame."""
+    if sys.version_info >= (3, 12) and IS_PADDLE_2:  # which has no such tracer
+        return function
+    hidden: Function = importlib.import_module("paddle.jit.sot.utils").no_eval_frame(function)
+    return hidden
 
 
 def append_operator(name: str, arguments: Sequence[Any]) -> list[paddle.Tensor]:

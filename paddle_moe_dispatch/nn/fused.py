@@ -130,6 +130,7 @@ class FusedMoE(MoELayer):
         rows = scale_rows(permute(x, route), permute_weights(weights, route))
         return unpermute(self._apply_experts(expert_rows, rows, route.expert_offsets), route)
 
+    @eager_only
     def _ready_for_experts(self, rows: paddle.Tensor) -> paddle.Tensor:
         """The rows in the dtype of the products. This raises what the experts would, since the
         other ranks hear of an error only before the dispatch."""

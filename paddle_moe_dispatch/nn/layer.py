@@ -82,6 +82,8 @@ class MoELayer(paddle.nn.Layer):
         ([4, 10, 16], 80)
     """
 
+    # Also for a layer that 0.1.0 pickled. A subclass may have a `shared_gate` of its own.
+    weights_on_input = _gates_shared = False
     _checks_by_default = True
 
     def __init__(
@@ -150,9 +152,9 @@ class MoELayer(paddle.nn.Layer):
         )
         self._mark_experts()
         self.shared_experts = SwiGLU(hidden_size, shared_size) if shared_size else None
-        self.shared_gate = (
-            paddle.nn.Linear(self.hidden_size, 1, bias_attr=False) if shared_gate else None
-        )
+        if shared_gate:
+            self.shared_gate = paddle.nn.Linear(self.hidden_size, 1, bias_attr=False)
+            self._gates_shared = True
         self._latest: dict[str, Any] = {}  # a tensor attribute would become a buffer
 
     def _make_experts(self, make_expert: Callable[[int], paddle.nn.Layer]) -> paddle.nn.Layer:
@@ -273,7 +275,7 @@ class MoELayer(paddle.nn.Layer):
 
     def _before_dispatch(self, x: paddle.Tensor, seq_lens: Any) -> tuple[Any, Any, Any, Any]:
         """The rows, their experts and weights, and the shared experts' output."""
-        if is_filler := 0 in list(x.shape):
+        if is_filler := paddle.in_dynamic_mode() and 0 in list(x.shape):
             # On no rows Paddle's kernels fail or give no gradients, and other ranks wait for those.
             x, seq_lens = zeros_after(x, [1] * (x.ndim - 1) + [self.hidden_size]), None
         rows = _as_matrix(x)
@@ -295,7 +297,7 @@ class MoELayer(paddle.nn.Layer):
 
     def _run_shared(self, rows: paddle.Tensor) -> paddle.Tensor:
         shared = self.shared_experts(rows)  # type: ignore[misc]
-        if self.shared_gate is None:
+        if not self._gates_shared:
             return shared
         return shared * cast(paddle.nn.functional.sigmoid(self.shared_gate(rows)), shared.dtype)
 

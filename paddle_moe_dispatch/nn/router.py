@@ -15,6 +15,8 @@ from ..ops.router import GROUP_SCORES, SCORES, route_for_layer, router_logits
 
 
 class _Gate(paddle.nn.Layer):
+    _adds_bias = False  # a subclass may have a `bias` of its own
+
     def __init__(self, hidden_size: int, num_experts: int, top_k: int, router_bias: bool) -> None:
         super().__init__()
         self.num_experts = check.expert_count(num_experts)
@@ -22,16 +24,14 @@ class _Gate(paddle.nn.Layer):
         self.hidden_size = check.integer(hidden_size, "hidden_size", 1)
         shape = [self.hidden_size, self.num_experts]
         self.weight = self.create_parameter(shape, dtype=paddle.get_default_dtype())
-        self.bias = (
-            self.create_parameter(shape[1:], dtype=paddle.get_default_dtype(), is_bias=True)
-            if flag(router_bias, "router_bias")
-            else None
-        )
+        if flag(router_bias, "router_bias"):
+            self.bias = self.create_parameter(shape[1:], None, paddle.get_default_dtype(), True)
+            self._adds_bias = True
         keep_full_precision(self)
 
     def _logits(self, x: paddle.Tensor, flatten: bool = False) -> paddle.Tensor:
         """Half precision and TF32 tie too many scores, so they are float32 at least."""
-        return router_logits(x, self.weight, self.bias, flatten)
+        return router_logits(x, self.weight, self.bias if self._adds_bias else None, flatten)
 
 
 class TopKRouter(_Gate):

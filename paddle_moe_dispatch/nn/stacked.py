@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .._native.tensors import read
 from .._paddle import paddle
-from .._paddle.layers import KeyAdapter, is_init_deferred
+from .._paddle.layers import KeyAdapter, initialize, is_init_deferred
 from .._paddle.tensors import overwrite
 from ..ops.experts import ACTIVATIONS
 from .experts import own_seeds
@@ -109,7 +109,9 @@ class StackedExperts(KeyAdapter):
         for name, parts in self.parts().items():
             if prefix + name in state or not any(prefix + key in state for key in parts):
                 continue
-            stack = state[prefix + name] = _values_of(getattr(self, name))
+            parameter = getattr(self, name)
+            initialize(parameter)
+            stack = state[prefix + name] = _values_of(parameter)
             for key, part in ((prefix + key, part) for key, part in parts.items()):
                 shape = list(stack[part].shape)
                 if key not in state or list(state[key].shape) != shape:

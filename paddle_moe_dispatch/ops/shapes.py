@@ -8,7 +8,7 @@ from typing import Any
 from .._native.autograd import record
 from .._native.tensors import place_for, zeros
 from .._paddle import paddle, without_amp
-from .._paddle.tracing import operator_call
+from .._paddle.tracing import eager_only, operator_call
 
 
 def shape_of(tensor: paddle.Tensor) -> list[Any]:
@@ -26,6 +26,7 @@ def cast(tensor: paddle.Tensor, dtype: Any) -> paddle.Tensor:
         return tensor.astype(dtype)
 
 
+@eager_only
 def zeros_after(tensor: paddle.Tensor, shape: Sequence[int], dtype: Any = None) -> paddle.Tensor:
     """Zeros, of any shape, that pass a backward pass on to `tensor`. Either may be empty."""
     before, place = (list(tensor.shape), tensor.dtype), place_for([tensor])

@@ -89,3 +89,12 @@ def test_what_cannot_be_traced_is_named(rng):
     traced = paddle.jit.to_static(make(rng, capacity_factor=1.0), spec([None]), full_graph=True)
     with pytest.raises(RuntimeError, match="capacity_factor cannot be traced"):
         traced(tensor(np.ones((3, H), np.float32)))
+
+
+@pytest.mark.parametrize("full_graph", [True, False])
+@pytest.mark.parametrize("kind", [pmd.FusedMoE, pmd.MoELayer])
+def test_no_tokens_under_to_static(rng, kind, full_graph):
+    if not full_graph and paddle.__version__ < "3":
+        pytest.skip("the bytecode tracer of Paddle 2.6 fails on the layers")
+    traced = paddle.jit.to_static(make(rng, kind), full_graph=full_graph)
+    assert list(traced(paddle.zeros([0, H])).shape) == [0, H]

@@ -153,3 +153,21 @@ def test_wrong_input_is_named():
         make()(paddle.zeros([3, 5]))
     with pytest.raises((ValueError, TypeError), match=r"float32.*float64|float64.*float32"):
         make()(paddle.zeros([3, H], "float64"))
+
+
+def test_deferred_parameters_take_a_moe_layers_keys(rng):
+    source, x = make(kind=pmd.MoELayer), tensor(rng.normal(size=(5, H)).astype(np.float32))
+    with paddle.LazyGuard():
+        layer = pmd.FusedMoE(H, INNER, E, K)
+    layer.router.weight.initialize()
+    layer.set_state_dict(source.state_dict())
+    np.testing.assert_allclose(layer(x).numpy(), source(x).numpy(), atol=1e-5)
+
+
+def test_a_subclass_may_use_the_names_of_options_that_are_off(rng):
+    layer = make(shared_intermediate_size=4)
+    x = tensor(rng.normal(size=(5, H)).astype(np.float32))
+    expected = layer(x).numpy()
+    layer.router.register_buffer("bias", tensor(np.arange(E, dtype=np.float32)))
+    layer.shared_gate = paddle.nn.Linear(H, 1)
+    assert_array_equal(layer(x).numpy(), expected)

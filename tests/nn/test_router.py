@@ -240,3 +240,14 @@ def test_a_graph_replays_a_training_step(gpu, rng, dtype):
         for found, eager in zip(results, body()):
             assert_bits(found, array(eager))
     graph.reset()
+
+
+def test_the_module_loads_under_the_default_tracer():
+    program = """
+import paddle_moe_dispatch as pmd, paddle
+paddle.set_device("cpu")
+router, x = pmd.TopKRouter(8, 4, 2), paddle.randn([5, 8])
+traced = paddle.jit.to_static(paddle.nn.Sequential(router))(x)[0].tolist()
+print(traced == router(x)[0].tolist())
+"""
+    assert output_of("-c", program).split()[-1] == "True"

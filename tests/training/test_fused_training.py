@@ -54,6 +54,14 @@ def scenario_a_wrong_dtype_on_one_rank_raises_on_all(world):
     assert_allclose(array(layer(x)), expected, rtol=0)
 
 
+def scenario_the_bytecode_tracer(world):
+    if paddle.__version__ < "3":
+        pytest.skip("the bytecode tracer of Paddle 2.6 fails on the layers")
+    layer, x = pmd.FusedMoE(H, INNER, E, K), paddle.randn([5, H])
+    expected = array(layer(x))
+    assert_allclose(array(paddle.jit.to_static(layer, full_graph=False)(x)), expected, rtol=0)
+
+
 def exact_in(dtype, rng, deviation, shape):
     return ref.widen(ref.narrow(rng.normal(0, deviation, shape), dtype), dtype).astype(np.float32)
 
