@@ -67,7 +67,7 @@ def refusal(num_ranks: int, error: Exception) -> Words:
 
 def swap(group: Group, words: Words) -> Words:
     """Every rank's record, a row each. Raises as `raise_unless_in_step` does."""
-    table = _all_gather(group, words)
+    _, table = gather(group, upload(words, collectives.place_of(group)))
     raise_unless_in_step(table)
     return table
 
@@ -150,7 +150,3 @@ def on_every_rank(group: Group | None, call: str, step: Callable[[], Result]) ->
         mine = upload(np.frombuffer(padded, np.int32), collectives.place_of(group))
         bodies = read(collectives.all_gather(group, mine)).reshape(group.nranks, -1)
     return [json.loads(body.tobytes()[:size]) for body, size in zip(bodies, sizes)]
-
-
-def _all_gather(group: Group, words: Words) -> Words:
-    return gather(group, upload(words, collectives.place_of(group)))[1]

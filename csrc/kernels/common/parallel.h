@@ -29,4 +29,20 @@ void ForEachIndex(int64_t count, int64_t bytes_each, Body body) {
 // Asks for huge pages under a large result, whose page faults would cost more than writing it.
 void PrepareOutput(void* data, int64_t bytes);
 
+// Stands in for a warp, in code that is written once for the CPU and the GPU.
+struct OneThread {
+  static constexpr int kSize = 1;
+  static constexpr int lane = 0;
+
+  template <typename T>
+  T Total(T value) const {
+    return value;
+  }
+  template <typename T>
+  T Largest(T value) const {
+    return value;
+  }
+  void Sync() const {}
+};
+
 }  // namespace pmd

@@ -8,20 +8,6 @@ namespace {
 
 constexpr int kBytesPerLogit = 64;  // what its exponentials cost, in bytes moved
 
-struct OneThread {
-  static constexpr int kSize = 1;
-  static constexpr int lane = 0;
-
-  template <typename T>
-  T Total(T value) const {
-    return value;
-  }
-  template <typename T>
-  T Largest(T value) const {
-    return value;
-  }
-};
-
 template <typename Sum>
 void ScoreToken(const ChoiceArgs& args, int64_t token, Sum* scores) {
   const int64_t first = token * args.num_experts, sequence = token / args.seq_len;

@@ -6,14 +6,7 @@
 namespace pmd {
 namespace {
 
-struct Team {
-  static constexpr int kSize = 1, lane = 0;
-
-  template <typename Sum>
-  Sum Total(Sum value) const {
-    return value;
-  }
-};
+using Team = OneThread;
 
 template <typename Body>
 void ForEachTeam(const CpuContext&, int64_t count, int64_t width, Body body) {

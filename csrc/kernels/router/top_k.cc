@@ -12,21 +12,6 @@ namespace {
 constexpr int kBytesPerLogit = 64;  // what its exponentials cost, in bytes moved
 constexpr int kChunkTokens = 128;   // fixed, so that the number of threads changes no sum
 
-struct OneThread {
-  static constexpr int kSize = 1;
-  static constexpr int lane = 0;
-
-  template <typename T>
-  T Total(T value) const {
-    return value;
-  }
-  template <typename T>
-  T Largest(T value) const {
-    return value;
-  }
-  void Sync() const {}
-};
-
 // Calls body(token, cells) for each token. Each thread has its own cells.
 template <typename Cell, typename Body>
 void ForEachToken(const Routing& args, int num_cells, Body body) {
