@@ -14,7 +14,7 @@ from .dispatch.handle import Dispatched
 from .dispatch.transports.peer_channel import PeerOptions
 from .nn.experts import SwiGLU
 from .nn.fused import FusedMoE
-from .nn.layer import MoELayer, moe_layers
+from .nn.layer import MoELayer, moe_layers, set_aux_loss_scale
 from .nn.router import ExpertChoiceRouter, TopKRouter
 from .ops.expert_choice import expert_choice_route
 from .ops.experts import expert_mlp, grouped_matmul
@@ -60,6 +60,7 @@ __all__ = [
     "routemap_digest",
     "safe_gloo_groups",
     "save_checkpoint",
+    "set_aux_loss_scale",
     "topk_route",
     "unpermute",
 ]

@@ -8,7 +8,7 @@ from typing import Any
 from .. import _arguments as check
 from .._paddle import paddle
 from .._paddle.tracing import untraced
-from ..comm.groups import Group, resolve, this_rank_alone
+from ..comm.groups import Group, this_rank_alone
 from ..dispatch.dispatcher import PEER_OPTIONS, Dispatcher
 from ..dispatch.handle import Counts, Dispatched
 from ..ops.shapes import cast, reshape, shape_of, zeros_after
@@ -48,6 +48,7 @@ class MoELayer(paddle.nn.Layer):
         replica_group: the ranks that hold this rank's experts too. Needed only for a `group` that
             is neither the whole world nor from `expert_groups`.
         expert_parallel: False keeps every expert on every rank, whatever `group` and `placement`.
+        sequence_parallel: each tensor-parallel rank gives its own part of the tokens.
         placement: the rank of each expert, as for `Dispatcher`.
         aux_loss_weight: backward acts as if this times the router's balancing loss had been added
             to the loss.
@@ -83,7 +84,8 @@ class MoELayer(paddle.nn.Layer):
     """
 
     # Also for a layer that 0.1.0 pickled. A subclass may have a `shared_gate` of its own.
-    weights_on_input = _gates_shared = False
+    weights_on_input = sequence_parallel = _gates_shared = False
+    aux_loss_scale: balancing.LossScale | None = None
     _checks_by_default = True
 
     def __init__(
@@ -96,6 +98,7 @@ class MoELayer(paddle.nn.Layer):
         group: Group | None = None,
         replica_group: Group | None = None,
         expert_parallel: bool = True,
+        sequence_parallel: bool = False,
         placement: Sequence[int] | None = None,
         aux_loss_weight: float = 0.0,
         capacity: int | None = None,
@@ -113,6 +116,7 @@ class MoELayer(paddle.nn.Layer):
         known = (*_ROUTER_OPTIONS, *_DISPATCHER_OPTIONS)
         check.known_options(options, known, type(self).__name__, _CONFIG_NAMES)
         expert_parallel = check.flag(expert_parallel, "expert_parallel")
+        self.sequence_parallel = check.flag(sequence_parallel, "sequence_parallel")
         expert_choice = check.flag(expert_choice, "expert_choice")
         self.hidden_size = check.integer(hidden_size, "hidden_size", 1)
         self.num_experts = check.expert_count(num_experts)
@@ -136,9 +140,7 @@ class MoELayer(paddle.nn.Layer):
         self.capacity, self.capacity_factor = limits.get("capacity"), limits.get("capacity_factor")
         self.router = self._make_router(router, expert_choice, routing)
 
-        self.group = resolve(group) if expert_parallel else None
-        if self.group:
-            groups.refuse_sharding_v1()
+        self.group = groups.group_for_layer(group) if expert_parallel else None
         self.replica_group: Group = self.group and groups.replicas_of(self.group, replica_group)
         self.dispatcher = Dispatcher(
             num_experts,
@@ -150,23 +152,24 @@ class MoELayer(paddle.nn.Layer):
         self.experts = self._make_experts(
             experts or (lambda _: SwiGLU(hidden_size, intermediate_size))
         )
-        self._mark_experts()
         self.shared_experts = SwiGLU(hidden_size, shared_size) if shared_size else None
         if shared_gate:
             self.shared_gate = paddle.nn.Linear(self.hidden_size, 1, bias_attr=False)
             self._gates_shared = True
         self._latest: dict[str, Any] = {}  # a tensor attribute would become a buffer
+        groups.mark_layer(self)
 
     def _make_experts(self, make_expert: Callable[[int], paddle.nn.Layer]) -> paddle.nn.Layer:
         return make_experts(make_expert, self.dispatcher.local_experts)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._mark_experts()  # Paddle's copy of a parameter leaves the marks out
+        groups.mark_layer(self)  # Paddle's copy of a parameter leaves the marks out
 
-    def _mark_experts(self) -> None:
-        if self.group:
-            groups.mark_experts(self.experts, self.replica_group)
+    @property
+    def attaches_loss(self) -> bool:
+        """Whether a backward pass adds the gradient of a loss of the router's."""
+        return bool(self.aux_loss_weight)
 
     @property
     def aux_loss(self) -> paddle.Tensor | None:
@@ -285,7 +288,9 @@ class MoELayer(paddle.nn.Layer):
         if aux_loss is not None and paddle.in_dynamic_mode():
             self._latest["aux_loss"] = aux_loss.detach()
             if self.aux_loss_weight:
-                weights = attach(weights, [aux_loss], 0.0 if is_filler else self.aux_loss_weight)
+                scale = self.aux_loss_scale() if self.aux_loss_scale else 1.0
+                weight = 0.0 if is_filler else scale * self.aux_loss_weight
+                weights = attach(weights, [aux_loss], weight)
         elif self.aux_loss_weight and self.training:
             raise ValueError("aux_loss_weight is set, but the router gave no aux_loss")
         shared = None if self.shared_experts is None else self._run_shared(rows)
@@ -335,6 +340,26 @@ def _capacity_options(capacity: int | None, capacity_factor: float | None) -> di
     if capacity_factor is not None:
         return {"capacity_factor": check.number(capacity_factor, "capacity_factor")}
     return {}
+
+
+def set_aux_loss_scale(model: paddle.nn.Layer, factor: float = 1.0, scaler: Any = None) -> None:
+    """Make the routers' losses follow a factor on your loss. Call it once.
+
+    Args:
+        model: a layer, bare or inside `DataParallel` or fleet's wrapper.
+        factor: what you multiply your loss by, such as one over the accumulated batches.
+        scaler: a `GradScaler`, whose scale is read at each call.
+
+    Returns:
+        Nothing.
+
+    Examples:
+        >>> import paddle_moe_dispatch as pmd
+        >>> pmd.set_aux_loss_scale(pmd.MoELayer(4, 8, 2, 1, aux_loss_weight=0.01), 1 / 4)
+    """
+    scale = balancing.LossScale(check.number(factor, "factor"), scaler)
+    for layer in moe_layers(model).values():
+        layer.aux_loss_scale = scale
 
 
 def moe_layers(model: paddle.nn.Layer) -> dict[str, MoELayer]:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
 
 from .._native.tensors import read, upload
@@ -9,6 +12,18 @@ from .._paddle import paddle
 from ..comm.groups import dist
 from ..dispatch.handle import Counts
 from .groups import world_size
+
+
+@dataclass
+class LossScale:
+    """The factor on the user's loss."""
+
+    factor: float
+    scaler: Any
+
+    def __call__(self) -> float:
+        is_scaled = self.scaler is not None and self.scaler.is_enable()
+        return self.factor * (float(self.scaler.state_dict()["scale"].item()) if is_scaled else 1.0)
 
 
 def update_selection_bias(bias: paddle.Tensor, counts: Counts, rate: float) -> None:

@@ -8,7 +8,7 @@ from .._arguments import integer
 from .._paddle import paddle
 from .._paddle.fleet import fleet_layout, let_data_parallel_skip_parameters, wrapped_model
 from .._paddle.groups import copy_by_reference
-from ..comm.groups import Group, dist, new_group, this_rank_alone
+from ..comm.groups import Group, dist, new_group, resolve, this_rank_alone
 
 _replica_groups: dict[int, Group] = {}  # by the id of the expert group
 
@@ -50,6 +50,19 @@ def expert_groups(expert_parallel_size: int) -> tuple[Group, Group]:
     group, replica_group = runs[world_rank() // size], strides[world_rank() % size]
     _replica_groups[group.id] = replica_group
     return group, replica_group
+
+
+def group_for_layer(group: Group | None) -> Group | None:
+    """The ranks that share a layer's experts, or None for this rank alone."""
+    if found := resolve(group):
+        refuse_sharding_v1()
+    return found
+
+
+def mark_layer(layer: Any) -> None:
+    """Give a whole layer's tensors the marks that Paddle's wrappers go by."""
+    if layer.group:
+        mark_experts(layer.experts, layer.replica_group)
 
 
 def replicas_of(group: Group, given: Group | None) -> Group | None:
