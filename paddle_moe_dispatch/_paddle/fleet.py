@@ -10,6 +10,17 @@ from typing import Any
 from . import IS_PADDLE_2, paddle
 
 
+def topology() -> Any:
+    """Fleet's `HybridCommunicateGroup`, or None before `fleet.init`."""
+    return getattr(importlib.import_module("paddle.distributed.fleet").fleet, "_hcg", None)
+
+
+def hybrid_configs() -> Any:
+    """Those of the strategy that fleet was started with."""
+    fleet = importlib.import_module("paddle.distributed.fleet").fleet
+    return fleet._user_defined_strategy.hybrid_configs
+
+
 def fleet_layout() -> list[str]:
     """The kinds of parallelism, other than data parallelism, that fleet was started with."""
     state = importlib.import_module("paddle.distributed.fleet").fleet

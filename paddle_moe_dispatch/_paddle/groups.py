@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import itertools
 import os
@@ -20,6 +21,7 @@ ALL_TO_ALL_TAKES_EMPTY_SPLITS = (int(paddle.version.major), int(paddle.version.m
 
 _group_numbers = itertools.count()
 _stores: list[Any] = []
+_FIRST_OWN_ID = 2**24  # above every id that Paddle counts to
 
 
 def copy_by_reference(group: Group) -> Group:
@@ -61,16 +63,41 @@ def gloo_groups_on_own_stores() -> Iterator[None]:
 def _new_group_with_own_store(
     ranks: Sequence[int] | None = None, backend: str | None = None, *rest: Any, **options: Any
 ) -> Group:
-    collective = dist.collective
     members = sorted(range(dist.get_world_size()) if ranks is None else ranks)
-    key, shared = f"paddle_moe_dispatch/group/{next(_group_numbers)}", collective._default_store
+    with _own_store(f"paddle_moe_dispatch/group/{next(_group_numbers)}", members, backend):
+        return dist.collective.new_group(ranks, backend, *rest, **options)
+
+
+@functools.cache
+def group_among(members: tuple[int, ...]) -> Group:
+    """A group of these sorted ranks, made on first use. They all call this, and no other rank need.
+
+    Paddle numbers a group by each rank's count of `new_group` calls. Here the first member draws a
+    number from the store, and that count is left alone.
+    """
+    collective, key = dist.collective, f"paddle_moe_dispatch/among/{members}"
+    store = collective._default_store
+    if dist.get_rank() == members[0]:
+        store.set(f"{key}/id", str(_FIRST_OWN_ID + store.add("paddle_moe_dispatch/ids", 1)))
+    collective._set_custom_gid(int(store.get(f"{key}/id")))
+    try:
+        with _own_store(key, members, None):
+            return collective.new_group(list(members))
+    finally:
+        collective._set_custom_gid(None)
+
+
+@contextmanager
+def _own_store(key: str, members: Sequence[int], backend: str | None) -> Iterator[None]:
+    collective = dist.collective
+    shared = collective._default_store
     is_gloo = (backend or collective._default_backend) == "gloo"
     if is_gloo and len(members) > 1 and dist.get_rank() in members:
         is_server = dist.get_rank() == members[0]
         _stores.append(_serve_store(shared, key) if is_server else _join_store(shared, key))
         collective._set_default_store(_stores[-1])
     try:
-        return collective.new_group(ranks, backend, *rest, **options)
+        yield
     finally:
         collective._set_default_store(shared)
 
