@@ -23,6 +23,20 @@ void CopyWindow(const Matrix& matrix, int64_t row, int64_t column, int height, i
   }
 }
 
+// With this many rows or fewer, packing the weights would take longer than the product.
+constexpr int kFewRows = 16;
+
+// A window of the weights: in place if that is wanted and they need no widening, or else packed.
+template <typename T>
+Window<const SumOf<T>> WeightsAt(const Matrix& matrix, int64_t row, int64_t column, int height,
+                                 int width, bool in_place, SumOf<T>* packed) {
+  if constexpr (std::is_same_v<T, SumOf<T>>) {
+    if (in_place && height > 0) return {matrix.Row<T>(row) + column, matrix.width, true};
+  }
+  CopyWindow<T>(matrix, row, column, height, width, packed);
+  return {packed};
+}
+
 // For Form::kRowsTransposed this computes the transposed tile. The weights then need no transposing
 // copy, only the rows, of which an expert often has few.
 template <typename T, Form kForm>
@@ -32,27 +46,37 @@ void MultiplyTile(const Product& product, const Tile& tile, SumOf<T>* memory) {
   constexpr bool kSwaps = kForm == Form::kRowsTransposed;
   Sum *const scalars = memory, *const vectors = memory + kArray, *const sums = memory + 2 * kArray;
   const int height = tile.height, width = tile.width;
+  const bool is_whole = width % kWholeColumns == 0, in_place = is_whole && height <= kFewRows;
+  T* const corner =
+      static_cast<T*>(product.out) + tile.out_row * product.out_width + tile.out_column;
+  Block<Sum> block{{scalars}, {vectors}, {sums}, kSwaps ? width : height, kSwaps ? height : width};
+  block.by_columns = SumsRowsOfA(kForm);
+  if constexpr (kForm == Form::kWeights && std::is_same_v<T, Sum>) {
+    if (is_whole && height % kWholeRows == 0 && tile.depth <= kBlockSide)
+      block.sums = {corner, product.out_width, true};
+  }
   for (int64_t k = 0; k == 0 || k < tile.depth; k += kBlockSide) {
-    const int depth = Min<int64_t>(kBlockSide, tile.depth - k);
+    const int depth = block.depth = Min<int64_t>(kBlockSide, tile.depth - k);
+    block.adds = k > 0;
     if constexpr (kSwaps) {
-      CopyWindow<T>(product.b, tile.b_row, k, width, depth, scalars);
+      block.scalars = WeightsAt<T>(product.b, tile.b_row, k, width, depth, in_place, scalars);
       CopyWindow<T, true>(product.a, tile.a_row, k, height, depth, vectors);
+    } else if constexpr (kForm == Form::kRows) {
+      CopyWindow<T>(product.a, tile.a_row, k, height, depth, scalars);
+      block.vectors =
+          WeightsAt<T>(product.b, tile.b_row + k, tile.b_column, depth, width, in_place, vectors);
     } else {
-      if (kForm == Form::kRows) CopyWindow<T>(product.a, tile.a_row, k, height, depth, scalars);
-      if (kForm == Form::kWeights) {
-        CopyWindow<T>(product.a, tile.a_row + k, tile.a_column, depth, height, scalars);
-      }
+      CopyWindow<T>(product.a, tile.a_row + k, tile.a_column, depth, height, scalars);
       CopyWindow<T>(product.b, tile.b_row + k, tile.b_column, depth, width, vectors);
     }
-    MultiplyBlock(Block<Sum>{scalars, vectors, sums, kSwaps ? width : height,
-                             kSwaps ? height : width, depth, SumsRowsOfA(kForm), k > 0});
+    MultiplyBlock(block);
   }
+  if (block.sums.is_in_place) return;
   const T* const biases = static_cast<const T*>(product.bias);
   const T* const bias =
       biases ? biases + tile.expert * product.out_width + tile.out_column : biases;
   for (int i = 0; i < height; ++i) {
-    T* out =
-        static_cast<T*>(product.out) + (tile.out_row + i) * product.out_width + tile.out_column;
+    T* const out = corner + i * product.out_width;
     for (int j = 0; j < width; ++j) {
       const Sum sum = kSwaps ? sums[j * kBlockStride + i] : sums[i * kBlockStride + j];
       out[j] = Narrow<T>(bias ? sum + Widen(bias[j]) : sum);
