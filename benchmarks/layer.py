@@ -3,6 +3,7 @@
 Everything is bfloat16 and SwiGLU, with the router included. A step is the forward pass and every
 gradient. The floor is cuBLAS's time for the experts' products alone. Times are from a CUDA graph,
 except in the column "eager". "Zipf" makes expert e about e + 1 times less likely than expert 0.
+"sm_80" runs our kernels for GPUs before Hopper.
 """
 
 from __future__ import annotations
@@ -20,10 +21,11 @@ from shapes import DECODE_LAYER, LAYERS, OTHER_LAYERS, LayerShape, draw_bfloat16
 from torch_peers import Times
 
 import paddle_moe_dispatch as pmd
+from paddle_moe_dispatch._native.functions import force_plain_kernels
 from paddle_moe_dispatch._paddle import paddle
 
 ONE = 0x3F80  # in bfloat16
-COLUMNS = ["ours", "eager", "Zipf", "PyTorch"]
+COLUMNS = ["ours", "eager", "Zipf", "sm_80", "PyTorch"]
 
 
 def make_layer(shape: LayerShape) -> pmd.FusedMoE:
@@ -73,6 +75,10 @@ def time_shape(shape: LayerShape) -> Times:
             run()
             times[f"{column}/{work}"] = timing.graph_us(run, 1)
         times[f"eager/{work}"] = timing.wall_us(lambda _, run=run: run(), 3, calls=10)  # type: ignore[misc]
+        force_plain_kernels(True)
+        run()
+        times[f"sm_80/{work}"] = timing.graph_us(run, 1)
+        force_plain_kernels(False)
     before = paddle.device.cuda.memory_allocated()
     out = passes["forward"]()
     held = paddle.device.cuda.memory_allocated() - before - 2 * shape.tokens * shape.hidden
@@ -113,7 +119,7 @@ def main() -> None:
     program = str(Path(__file__).with_name("layer_peers.py"))
     for shape, times in zip(shapes, torch_peers.measure("layer", shapes, "cuda", program)):
         results[shape] |= times
-    print(f"{timing.device_name()}; the last four columns are multiples of the floor")
+    print(f"{timing.device_name()}; the last five columns are multiples of the floor")
     for work in ("inference", "step"):
         print_table(results, work)
 

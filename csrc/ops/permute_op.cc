@@ -53,23 +53,21 @@ Tensors DigestPermute(const Tensor& x, const Tensor& scale, const Tensor& expert
   args.row_map = DataOf<int32_t>(row_map);
   args.counts = DataOf<int32_t>(counts);
 
-  Tensor y, y_scale;
+  Tensors moved;
   device.Run([&](auto ctx) {
     const auto scatter = [&](int64_t rows) {
-      y = RowsLike(device, x, rows);
-      y_scale = RowsLike(device, scale, rows);
       const RowMap map{args.row_map, nullptr, slots.num_tokens, slots.top_k, rows};
-      Scatter(ctx, {map, PlaneOf(x, y), {PlaneOf(scale, y_scale)}});
+      moved = ScatterBy(device, map, x, scale);
     };
     if (slots.top_k > 1) return scatter(DigestAndRead(ctx, args, slots, [] {}).status.rows_needed);
     // With one slot per token the result is at most as large as x, so the copy need not wait for
     // the host to learn N.
     const int64_t rows =
         DigestAndRead(ctx, args, slots, [&] { scatter(slots.num_tokens); }).status.rows_needed;
-    Shrink(y, {rows, x.shape()[1]});
-    if (scale.defined()) Shrink(y_scale, {rows, scale.shape()[1]});
+    Shrink(moved[0], {rows, x.shape()[1]});
+    if (scale.defined()) Shrink(moved[1], {rows, scale.shape()[1]});
   });
-  return {y, y_scale, counts, row_map};
+  return {moved[0], moved[1], counts, row_map};
 }
 
 Shapes DigestPermuteShapes(const Shape& x, const MaybeShape& scale, const Shape& expert_idx,

@@ -21,8 +21,16 @@ inline cudaStream_t StreamOf(const CudaContext& ctx) {
 struct GpuTraits {
   int num_sms;
   bool hopper;  // may use what sm_90 added
+  bool runs_sm_90a;
 };
 GpuTraits TraitsOf(const CudaContext& ctx);
+
+// Whether the module's files named *.sm_90a.cu were compiled.
+#ifdef PMD_WITH_SM_90A
+constexpr bool kHasSm90aCode = true;
+#else
+constexpr bool kHasSm90aCode = false;
+#endif
 
 struct Grid {
   int64_t blocks;

@@ -25,6 +25,10 @@ GpuTraits QueryTraits(int device) {
   int driver = 0;
   CheckCuda(cudaDriverGetVersion(&driver), "querying the driver");
   traits.hopper = code.ptxVersion >= 90 && Min(driver, CUDART_VERSION) >= 12030;
+  int major = 0;
+  CheckCuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device),
+            "querying the GPU");
+  traits.runs_sm_90a = major == 9;
   return traits;
 }
 
@@ -53,7 +57,7 @@ GpuTraits TraitsOf(const CudaContext& ctx) {
     traits = QueryTraits(ctx.device);
     device = ctx.device;
   }
-  return {traits.num_sms, traits.hopper && !ctx.plain};
+  return {traits.num_sms, traits.hopper && !ctx.plain, traits.runs_sm_90a && !ctx.plain};
 }
 
 CudaDeviceGuard::CudaDeviceGuard(int device) {

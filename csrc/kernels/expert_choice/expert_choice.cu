@@ -1,5 +1,5 @@
 // Expert-choice routing and its gradient on the GPU. One warp computes each token's softmax.
-#include "kernels/gather/pack.cuh"
+#include "kernels/common/warp.cuh"
 #include "kernels/portable/cuda.cuh"
 // After SelectTop.
 #include "kernels/expert_choice/expert_choice_impl.h"
@@ -8,23 +8,6 @@ namespace pmd {
 namespace {
 
 constexpr int kWarps = 8;
-
-struct Warp {
-  static constexpr int kSize = kWarpSize;
-  int lane;
-
-  template <typename T>
-  __device__ T Total(T value) const {
-    return WarpTotal(value);
-  }
-  template <typename T>
-  __device__ T Largest(T value) const {
-    for (int step = kWarpSize / 2; step > 0; step /= 2) {
-      value = Max(value, __shfl_xor_sync(kAllLanes, value, step));
-    }
-    return value;
-  }
-};
 
 // A block takes 32 tokens. It writes their scores with a lane per token, so the stores coalesce.
 template <typename Sum>

@@ -1,31 +1,22 @@
 // The experts on a GPU: planning the tiles, and choosing the kernels for the products.
 #include <cub/block/block_scan.cuh>
 
+#include "kernels/common/warp.cuh"
 #include "kernels/experts/cuda_products.h"
-#include "kernels/gather/pack.cuh"
 #include "kernels/portable/cuda.cuh"
 
 namespace pmd {
 namespace {
 
-struct Team {
-  static constexpr int kSize = kWarpSize;
-  int lane;
-
-  template <typename Sum>
-  __device__ Sum Total(Sum value) const {
-    return WarpTotal(value);
-  }
-};
+using Team = Warp;
 
 template <typename Body>
 __global__ void ForEachWarpKernel(int64_t count, Body body) {
   WaitForPriorKernel();
   const int per_block = blockDim.x / kWarpSize;
-  const Team warp{static_cast<int>(threadIdx.x % kWarpSize)};
   for (int64_t i = int64_t{blockIdx.x} * per_block + threadIdx.x / kWarpSize; i < count;
        i += int64_t{gridDim.x} * per_block) {
-    body(warp, i);
+    body(ThisWarp(), i);
   }
 }
 
@@ -81,29 +72,13 @@ __global__ void __launch_bounds__(kPlanThreads)
 
 enum class Path { kGeneral, kAmpere, kHopper };
 
-bool HasHopperKernels(const CudaContext& ctx) {
-#ifdef PMD_WITH_SM_90A
-  int major = 0;
-  CheckCuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, ctx.device),
-            "querying the GPU");
-  return major == 9 && !ctx.plain;
-#else
-  return false;
-#endif
-}
-
 struct CudaBackend {
   static constexpr int kColumnsPerSum = 1;
-#ifdef PMD_WITH_SM_90A
   static constexpr bool kCanFuse = true;
-#else
-  static constexpr bool kCanFuse = false;
-#endif
 
   const CudaContext& ctx;
   Path path = Path::kGeneral;
   int tile_rows = kGeneralTileRows;
-  bool fuses = false;
 
   // `alignment` is that of the call's inputs and of their rows' bytes.
   CudaBackend(const CudaContext& ctx, FloatType type, const ExpertRows& rows, int alignment,
@@ -111,11 +86,10 @@ struct CudaBackend {
       : ctx(ctx) {
     const bool is_half = type == FloatType::kFloat16 || type == FloatType::kBFloat16;
     if (!is_half || alignment < 16 || rows.num_rows == 0) return;
-    if (HasHopperKernels(ctx)) {
+    if (kHasSm90aCode && TraitsOf(ctx).runs_sm_90a) {
       const bool has_few_rows = rows.num_rows <= int64_t{32} * rows.num_experts;
       path = Path::kHopper;
       tile_rows = is_forward && has_few_rows ? kDecodeTileRows : kHopperTileRows;
-      fuses = true;
     } else if (HasAmpereKernels()) {
       path = Path::kAmpere;
       tile_rows = kAmpereTileRows;
@@ -126,11 +100,16 @@ struct CudaBackend {
     Launch(ctx, PlanKernel, {1, kPlanThreads}, offsets, schedule);
   }
 
-  void Multiply(const Product& product, const Schedule& schedule) const {
-#ifdef PMD_WITH_SM_90A
-    if (path == Path::kHopper) return MultiplyOnHopper(ctx, product, schedule);
-#endif
-    (path == Path::kAmpere ? MultiplyOnAmpere : MultiplyGeneral)(ctx, product, schedule);
+  bool Fuses() const { return path != Path::kGeneral; }
+
+  // `step`, if there is one, needs Fuses().
+  template <typename... Step>
+  void Multiply(const Product& product, const Schedule& schedule, const Step&... step) const {
+    if constexpr (kHasSm90aCode) {
+      if (path == Path::kHopper) return MultiplyOnHopper(ctx, product, schedule, step...);
+    }
+    if (path == Path::kAmpere) return MultiplyOnAmpere(ctx, product, schedule, step...);
+    MultiplyGeneral(ctx, product, schedule);
   }
 };
 

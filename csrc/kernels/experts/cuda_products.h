@@ -10,23 +10,23 @@ constexpr int kGeneralTileRows = 64;
 void MultiplyGeneral(const CudaContext& ctx, const Product& product, const Schedule& schedule);
 
 // The rest use tensor cores. They need half precision, and rows that are multiples of 16 bytes and
-// start at such addresses.
+// start at such addresses. They can run a step on their result: the activation after a product of
+// Form::kRows, whose `out` is then optional, or its gradient after one of Form::kRowsTransposed.
+constexpr int kColumnsPerDot = 128;
 
 // sm_80 and later.
 constexpr int kAmpereTileRows = 128;
 bool HasAmpereKernels();
-void MultiplyOnAmpere(const CudaContext& ctx, const Product& product, const Schedule& schedule);
+void MultiplyOnAmpere(const CudaContext&, const Product&, const Schedule&);
+void MultiplyOnAmpere(const CudaContext&, const Product&, const Schedule&, const ActivationStep&);
+void MultiplyOnAmpere(const CudaContext&, const Product&, const Schedule&, const GradientStep&);
 
 // sm_90a alone. A schedule with the smaller tiles selects the form for decoding, in which experts
 // have few rows; it serves only Form::kRows.
 constexpr int kHopperTileRows = 128, kDecodeTileRows = 64;
-constexpr int kColumnsPerDot = 128;
-void MultiplyOnHopper(const CudaContext& ctx, const Product& product, const Schedule& schedule);
-// `product.out` is optional.
-void ActivateOnHopper(const CudaContext& ctx, const Product& product, const Schedule& schedule,
-                      const ActivationStep& step);
-void DifferentiateOnHopper(const CudaContext& ctx, const Product& product, const Schedule& schedule,
-                           const GradientStep& step);
+void MultiplyOnHopper(const CudaContext&, const Product&, const Schedule&);
+void MultiplyOnHopper(const CudaContext&, const Product&, const Schedule&, const ActivationStep&);
+void MultiplyOnHopper(const CudaContext&, const Product&, const Schedule&, const GradientStep&);
 
 template <typename Body>
 void VisitHalf(FloatType type, Body&& body) {

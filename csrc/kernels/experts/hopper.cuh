@@ -3,15 +3,13 @@
 // One warpgroup, the producer, fills a ring of stages in shared memory. TMA loads the weights and
 // rows that lie in order, and cp.async gathers the rest. The other warpgroups, the consumers, each
 // multiply 64 rows of the tile with wgmma, and meanwhile run the epilogue of their last tile.
-// Each stage has two barriers: `full` opens when it has arrived, and `empty` when it has
-// been used.
 #pragma once
 
-#include "kernels/experts/hopper_epilogues.cuh"
+#include "kernels/common/ring.cuh"
+#include "kernels/experts/backlog.cuh"
+#include "kernels/experts/thread_rows.cuh"
 
 namespace pmd {
-
-constexpr int kWarpgroup = 4 * kWarpSize;
 
 // The form for decoding has smaller tiles, so that few experts still give every SM some weights to
 // read, and more stages.
@@ -19,13 +17,13 @@ template <bool kDecodes>
 struct HopperShape {
   static constexpr int kRows = kDecodes ? kDecodeTileRows : kHopperTileRows;
   static constexpr int kColumns = kDecodes ? 128 : 256, kStages = kDecodes ? 8 : 4;
-  static constexpr int kConsumers = kRows / kPanelSide, kPanelsOfB = kColumns / kPanelSide;
+  static constexpr int kConsumers = kRows / kPanelSide;
+  static constexpr int kPanelsOfA = kConsumers, kPanelsOfB = kColumns / kPanelSide;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroup;
   static constexpr int kStageBytes = (kConsumers + kPanelsOfB) * kPanelBytes;
   static constexpr int kSlabsAt = kStages * kStageBytes;
   static constexpr int kBarriersAt = kSlabsAt + 4 * kConsumers * kSlabBytes;
-  // With room to align the stages to the swizzle's period.
-  static constexpr int kSharedBytes = kBarriersAt + 16 * kStages + 1024;
+  static constexpr int kSharedBytes = kBarriersAt + RingOverhead(kStages);
 };
 
 template <typename Epilogue>
@@ -35,22 +33,6 @@ struct HopperJob {
   Schedule schedule;
   Tiling tiling;
   Epilogue epilogue;
-};
-
-// A place in the ring.
-template <typename Shape>
-struct Ring {
-  uint32_t base;
-  int stage = 0;
-  uint32_t parity = 0;
-
-  __device__ uint32_t a() const { return base + stage * Shape::kStageBytes; }
-  __device__ uint32_t b() const { return a() + Shape::kConsumers * kPanelBytes; }
-  __device__ uint32_t full() const { return base + Shape::kBarriersAt + 16 * stage; }
-  __device__ uint32_t empty() const { return full() + 8; }
-  __device__ void Advance() {
-    if (++stage == Shape::kStages) stage = 0, parity ^= 1;
-  }
 };
 
 // Calls `body` on each of this block's tiles. Every other round deals the tiles in reverse order,
@@ -70,13 +52,6 @@ __device__ __forceinline__ void ForEachTile(const Job& job, Body body) {
     next = find(Min(index, count - 1));  // read now, used after this tile
     body(tile);
   }
-}
-
-// Where panel j of B starts, along the result's columns.
-template <typename Epilogue>
-__device__ __forceinline__ int PanelColumn(const Product& product, const Tile& tile, int j) {
-  if (!Epilogue::kPairs) return tile.out_column + j * kPanelSide;
-  return tile.out_column + j / 2 * kPanelSide + j % 2 * static_cast<int>(product.out_width / 2);
 }
 
 // For a product over rows. Rows past the tile's height give sums that nobody reads.
@@ -146,31 +121,15 @@ __device__ __forceinline__ void ProduceColumns(const HopperJob<Epilogue>& job, c
   }
 }
 
-template <typename T, typename Epilogue, int kCount>
-__device__ __forceinline__ void AddBias(const Product& product, const Tile& tile,
-                                        float (&sums)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; i += 4) {
-    const int column =
-        PanelColumn<Epilogue>(product, tile, i / 32) + i % 32 * 2 + threadIdx.x % 4 * 2;
-    if (column >= product.out_width) continue;
-    const float2 bias = LoadPair<T>(product.bias, tile.expert * product.out_width + column);
-    sums[i] += bias.x, sums[i + 1] += bias.y, sums[i + 2] += bias.x, sums[i + 3] += bias.y;
-  }
-}
-
 template <typename T, Form kForm, typename Shape, typename Epilogue, typename Unwritten>
 __device__ __forceinline__ void Consume(const HopperJob<Epilogue>& job, const Tile& tile,
                                         Ring<Shape>& ring, Unwritten& backlog, int warp) {
   const int consumer = warp / 4, steps = CeilDiv(tile.depth, kPanelSide);
-  const auto release = [&](uint32_t empty) {
-    if (threadIdx.x % kWarpSize == 0) Arrive(empty);
-  };
   if (consumer * kPanelSide >= tile.height) {  // leave the tensor cores to the other consumer
     for (int step = 0; step < steps; ++step, ring.Advance()) {
       WaitForPhase(ring.full(), ring.parity);
       __syncwarp();
-      release(ring.empty());
+      ArriveAsWarp(ring.empty());
     }
     return;
   }
@@ -192,13 +151,13 @@ __device__ __forceinline__ void Consume(const HopperJob<Epilogue>& job, const Ti
     BeginWgmma();
 #pragma unroll
     for (int k = 0; k < kPanelSide; k += 16) {
-      Wgmma<T, kForm>(sums,
-                      DescribePanels<SumsRowsOfA(kForm)>(ring.a() + consumer * kPanelBytes, k),
-                      DescribePanels<SumsRowsOfB(kForm)>(ring.b(), k));
+      Wgmma<T, SumsRowsOfA(kForm), SumsRowsOfB(kForm)>(
+          sums, DescribePanels<SumsRowsOfA(kForm)>(ring.a() + consumer * kPanelBytes, k),
+          DescribePanels<SumsRowsOfB(kForm)>(ring.b(), k));
     }
     CommitWgmma();
     WaitForWgmma<1>();
-    if (step > 0) release(in_use);
+    if (step > 0) ArriveAsWarp(in_use);
     in_use = ring.empty();
     ring.Advance();
     if (step + 1 < steps) await_stage();
@@ -207,29 +166,25 @@ __device__ __forceinline__ void Consume(const HopperJob<Epilogue>& job, const Ti
   }
   WaitForWgmma<0>();
   PinSums(sums);
-  if (steps > 0) release(in_use);
+  if (steps > 0) ArriveAsWarp(in_use);
   if (kForm == Form::kWeights && steps == 0) backlog.Write(job, Unwritten::kChunks);
 
-  if (kForm == Form::kRows && job.product.bias) AddBias<T, Epilogue>(job.product, tile, sums);
+  if (kForm == Form::kRows && job.product.bias) {
+#pragma unroll
+    for (int j = 0; j < Shape::kColumns; j += 8)
+      AddBias<T, Epilogue>(job.product, tile, j, sums + j / 2);
+  }
   backlog.Take(job, slab, sums);
 }
 
 template <typename T, Form kForm, typename Shape, typename Epilogue>
 __global__ void __launch_bounds__(Shape::kThreads, 1)
     HopperKernel(const __grid_constant__ HopperJob<Epilogue> job) {
-  extern __shared__ char memory[];
-  Ring<Shape> ring{(SharedAddress(memory) + 1023) & ~1023u};
-  if (threadIdx.x < Shape::kStages) {
-    const Ring<Shape> one{ring.base, static_cast<int>(threadIdx.x)};
-    InitBarrier(one.full(), kWarpgroup + 1);  // each producer thread's copies, and TMA's bytes
-    InitBarrier(one.empty(), 4 * Shape::kConsumers);  // each consumer warp
-    FenceSharedForAsyncProxy();
-  }
-  __syncthreads();
+  // A stage is filled by each producer thread's copies and TMA's bytes, and emptied by each warp.
+  auto ring = Ring<Shape>::Create(kWarpgroup + 1, 4 * Shape::kConsumers);
   WaitForPriorKernel();
 
-  // The shuffle tells the compiler that a warp agrees on this.
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
+  const int warp = WarpNumber();
   if (warp < 4) {
     if constexpr (Shape::kConsumers > 1) KeepRegisters<56>();
     ForEachTile<kForm>(job, [&](const Tile& tile) {
@@ -249,15 +204,16 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   }
 }
 
-// For TMA to load panels from `count` matrices of equal height that lie end to end in `matrix`.
-CUtensorMap MapOfPanels(const Matrix& matrix, int count);
+inline CUtensorMap MapOfPanels(const Matrix& matrix, int count) {
+  if (matrix.picks) return {};
+  return MapOfPanels(matrix.data, count, matrix.height / count, matrix.width);
+}
 
 template <Form kForm, bool kDecodes, typename Epilogue>
 void LaunchOnHopper(const CudaContext& ctx, const Product& product, const Schedule& schedule,
                     const Epilogue& epilogue) {
   using Shape = HopperShape<kDecodes>;
-  constexpr int kShare = Epilogue::kPairs ? 2 : 1;
-  const Tiling tiling(product, Shape::kRows, Shape::kColumns / kShare, product.out_width / kShare);
+  const Tiling tiling = TilingFor<Epilogue>(product, Shape::kRows, Shape::kColumns);
   const HopperJob<Epilogue> job{
       MapOfPanels(product.a, 1),
       MapOfPanels(product.b, kForm == Form::kWeights ? 1 : schedule.num_experts),

@@ -3,7 +3,7 @@
 
 namespace pmd {
 
-void ActivateOnHopper(const CudaContext& ctx, const Product& product, const Schedule& schedule,
+void MultiplyOnHopper(const CudaContext& ctx, const Product& product, const Schedule& schedule,
                       const ActivationStep& step) {
   if (IsGated(step.kind))
     return LaunchForward(ctx, product, schedule, ActivateSums<true>{{}, step});

@@ -3,8 +3,8 @@
 
 namespace pmd {
 
-void DifferentiateOnHopper(const CudaContext& ctx, const Product& product, const Schedule& schedule,
-                           const GradientStep& step) {
+void MultiplyOnHopper(const CudaContext& ctx, const Product& product, const Schedule& schedule,
+                      const GradientStep& step) {
   constexpr Form kForm = Form::kRowsTransposed;
   if (IsGated(step.kind)) {
     return LaunchOnHopper<kForm, false>(ctx, product, schedule, DifferentiateSums<true>{step});

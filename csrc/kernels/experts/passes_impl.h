@@ -1,8 +1,8 @@
 // The forward and backward passes as sequences of products, written once for both contexts.
 //
 // A Backend is made for one call. It has `tile_rows`, `Plan` to fill in a Schedule, and `Multiply`.
-// One with kCanFuse also has `fuses`, which says that Hopper's kernels serve this call. Those run
-// the activation and its gradient inside a product.
+// One with kCanFuse also has `Fuses`, which says that tensor cores serve this call. Their
+// `Multiply` can run the activation or its gradient inside a product.
 #pragma once
 
 #include "kernels/experts/cuda_products.h"
@@ -50,7 +50,7 @@ class Passes {
     Product first =
         RowsProduct(x, args.gate_up, args.pre_activation, args.gate_up_width(), args.gate_up_bias);
     if (Fuses()) {
-      if constexpr (Backend::kCanFuse) ActivateOnHopper(ctx(), first, schedule_, step);
+      if constexpr (Backend::kCanFuse) backend_.Multiply(first, schedule_, step);
     } else {
       if (!first.out) first.out = ScratchRows(first.out_width);
       Multiply(first);
@@ -81,7 +81,7 @@ class Passes {
                             dots};
     Product first = TransposedProduct(out_grad, forward.down, nullptr, forward.inner);
     if (Fuses()) {
-      if constexpr (Backend::kCanFuse) DifferentiateOnHopper(ctx(), first, schedule_, step);
+      if constexpr (Backend::kCanFuse) backend_.Multiply(first, schedule_, step);
     } else {
       first.out = ScratchRows(forward.inner);
       Multiply(first);
@@ -111,7 +111,7 @@ class Passes {
   const auto& ctx() const { return backend_.ctx; }
 
   bool Fuses() const {
-    if constexpr (Backend::kCanFuse) return backend_.fuses;
+    if constexpr (Backend::kCanFuse) return backend_.Fuses();
     return false;
   }
 

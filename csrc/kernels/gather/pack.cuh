@@ -3,6 +3,7 @@
 
 #include "kernels/common/launch.cuh"
 #include "kernels/common/ptx.cuh"
+#include "kernels/common/warp.cuh"
 #include "kernels/gather/gather.h"
 
 namespace pmd {
@@ -96,15 +97,6 @@ __device__ __forceinline__ void RowValues(const GatherArgs& args, const Pack<T, 
 template <typename T, typename... Pointers>
 bool FitsPacks(int64_t hidden, Pointers... pointers) {
   return hidden % kPackSize<T> == 0 && CommonAlignment(pointers...) == 16;
-}
-
-template <typename Sum>
-__device__ __forceinline__ Sum WarpTotal(Sum value) {
-#pragma unroll
-  for (int step = kWarpSize / 2; step > 0; step /= 2) {
-    value += __shfl_xor_sync(kAllLanes, value, step);
-  }
-  return value;
 }
 
 }  // namespace pmd

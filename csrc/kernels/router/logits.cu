@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kThreads)
     PlainKernel(Product product, Tiling tiling, SumOf<A>* parts) {
   using Sum = SumOf<A>;
   __shared__ SharedStep<Sum> a_step, b_step;
-  const BlockWork work = tiling.OfThisBlock();
+  const BlockWork work = tiling.At(blockIdx.x);
   Loader<A> a(product.a, work.row, product.rows);
   Loader<B> b(product.b, work.column, product.columns);
   const int down = threadIdx.x / (kTile / kOwn), across = threadIdx.x % (kTile / kOwn);

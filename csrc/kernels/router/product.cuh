@@ -22,12 +22,13 @@ struct Tiling {
   int64_t steps, steps_per_part, parts;
 
   // Aims at `blocks` blocks, with at least `min_steps` steps in a part.
-  Tiling(const Product& product, int rows, int columns, int blocks, int min_steps)
+  Tiling(const Product& product, int rows, int columns, int blocks, int min_steps,
+         int step_depth = kStepDepth)
       : tile_rows(rows),
         tile_columns(columns),
         down(CeilDiv(product.rows, rows)),
         across(CeilDiv(product.columns, columns)),
-        steps(CeilDiv(product.depth, kStepDepth)),
+        steps(CeilDiv(product.depth, step_depth)),
         steps_per_part(
             Max<int64_t>(CeilDiv(steps, Max<int64_t>(blocks / (down * across), 1)), min_steps)),
         parts(Max<int64_t>(CeilDiv(steps, steps_per_part), 1)) {}
@@ -35,11 +36,11 @@ struct Tiling {
   int64_t Blocks() const { return down * across * parts; }
 
   // Neighbouring blocks share their rows of `a`, and so find them in L2.
-  __device__ BlockWork OfThisBlock() const {
-    const unsigned line = blockIdx.x / static_cast<unsigned>(across);
+  __device__ BlockWork At(unsigned block) const {
+    const unsigned line = block / static_cast<unsigned>(across);
     const unsigned part = line / static_cast<unsigned>(down);
     const int64_t first_step = part * steps_per_part;
-    return {(line - part * down) * tile_rows, (blockIdx.x - line * across) * tile_columns, part,
+    return {(line - part * down) * tile_rows, (block - line * across) * tile_columns, part,
             first_step, static_cast<int>(Min(steps - first_step, steps_per_part))};
   }
 };

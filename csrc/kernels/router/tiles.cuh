@@ -1,20 +1,14 @@
 // The operands of the tensor-core products, on their way through shared memory.
 #pragma once
 
-#include "kernels/router/mma.cuh"
+#include "kernels/common/mma.cuh"
 #include "kernels/router/product.cuh"
+#include "kernels/router/term_products.h"
 
 namespace pmd::router {
 
 constexpr int kMmaThreads = 256;
 constexpr int kStages = 3;
-constexpr int kChunk = 8;  // bfloat16 values in one copy of 16 bytes
-
-// A matrix as a sum of bfloat16 matrices, [terms, rows, width]. The width is a multiple of kChunk.
-struct Terms {
-  const BFloat16* data;
-  int64_t rows, width;
-};
 
 // One step of an operand in shared memory: kOuter by kStepDepth values of each term. Its rows are
 // those of the matrix, so they run along the depth if kAlongDepth, and across it if not.
@@ -67,7 +61,7 @@ template <typename ATile, typename BTile, typename Multiply>
 __device__ __forceinline__ void ForEachStep(const Terms& a, const Terms& b, const BlockWork& work,
                                             Multiply multiply) {
   extern __shared__ __align__(128) uint4 router_stages[];
-  const uint32_t stages = __cvta_generic_to_shared(router_stages);
+  const uint32_t stages = SharedAddress(router_stages);
   const auto stage_of = [&](int step) {
     return stages + step % kStages * (ATile::kBytes + BTile::kBytes);
   };

@@ -31,14 +31,15 @@ class Module:
     needs_cuda: bool = False
 
 
+_WITH_HOPPER = ("70", "75", "80", "90", "90a", "100", "120")
 MODULES = {
     module.name: module
     for module in (
         Module("core"),
         Module("expert_choice"),
-        Module("experts", ("70", "75", "80", "90", "90a", "100", "120")),
+        Module("experts", _WITH_HOPPER),
         Module("peer", needs_cuda=True),
-        Module("router"),
+        Module("router", _WITH_HOPPER),
     )
 }
 

@@ -1,10 +1,15 @@
-// What the Hopper kernel does with a tile's sums.
+// What the tensor-core kernels do with a tile's sums.
 //
-// A warp rounds its 16 rows, 128 columns at a time, into a small buffer in shared memory. It reads
-// them back 16 bytes to a lane, so that its accesses to global memory are whole cache lines.
+// The sums are rounded into slabs of 16 rows by 128 columns in shared memory. A warp reads a slab
+// back 16 bytes to a lane, so that its accesses to global memory are whole cache lines.
+//
+// An epilogue has `kChunks` to a slab. `Write` does one, and takes what `Load` read for it earlier;
+// `Prefetch` runs earlier still. With kPairs, a slab is 64 gate columns and then their 64 up
+// columns.
 #pragma once
 
-#include "kernels/experts/hopper_ptx.cuh"
+#include "kernels/common/panels.cuh"
+#include "kernels/experts/cuda_products.h"
 #include "kernels/gather/pack.cuh"
 
 namespace pmd {
@@ -23,24 +28,38 @@ struct Slab {
     return address + i * kSlabColumns * 2 + ((piece ^ (i & 7)) << 4);
   }
 
-  // `pairs` are a lane's rounded sums, in wgmma's order.
-  __device__ __forceinline__ void Fill(const uint32_t* pairs) const {
-    const int lane = threadIdx.x % kWarpSize;
-    __syncwarp();  // every lane has read what was here
-#pragma unroll
-    for (int j = 0; j < kSlabColumns / 16; ++j, pairs += 4) {
-      StoreMatrices(AddressOf(lane % 16, 2 * j + lane / 16),
-                    {pairs[0], pairs[1], pairs[2], pairs[3]});
-    }
-    __syncwarp();
-  }
-
   template <typename T>
   __device__ __forceinline__ Pack<T, 8> Read(int i, int piece) const {
     const uint4 words = LoadShared16(AddressOf(i, piece));
     return {{words.x, words.y, words.z, words.w}};
   }
 };
+
+// Where panel j of B starts, along the result's columns.
+template <typename Epilogue>
+__device__ __forceinline__ int PanelColumn(const Product& product, const Tile& tile, int j) {
+  if (!Epilogue::kPairs) return tile.out_column + j * kPanelSide;
+  return tile.out_column + j / 2 * kPanelSide + j % 2 * static_cast<int>(product.out_width / 2);
+}
+
+// Tiles of `rows` by `columns` sums.
+template <typename Epilogue>
+Tiling TilingFor(const Product& product, int rows, int columns) {
+  constexpr int kShare = Epilogue::kPairs ? 2 : 1;
+  return {product, rows, columns / kShare, product.out_width / kShare};
+}
+
+// Adds the bias to 16 x 8 sums, which start `column` columns into the panels of B.
+template <typename T, typename Epilogue>
+__device__ __forceinline__ void AddBias(const Product& product, const Tile& tile, int column,
+                                        float* sums) {
+  column = PanelColumn<Epilogue>(product, tile, column / kPanelSide) + column % kPanelSide +
+           threadIdx.x % 4 * 2;
+  if (column >= product.out_width) return;
+  float bias[2];
+  Pack<T, 2>::Load(product.bias, tile.expert * product.out_width + column).WidenTo(bias);
+  sums[0] += bias[0], sums[1] += bias[1], sums[2] += bias[0], sums[3] += bias[1];
+}
 
 // Calls `body` with one of the two activations that are gated, or not, as a constant.
 template <bool kGated, typename Body>
@@ -50,60 +69,6 @@ __device__ __forceinline__ void VisitActivationPair(Activation kind, Body body) 
   if (kind == kFirst) return body(ActivationConstant<kFirst>{});
   body(ActivationConstant<kSecond>{});
 }
-
-// A warp's rounded sums of its last tile. It writes them a chunk at a time while the tensor cores
-// multiply the next tile. The first slab waits in shared memory, and a second one in registers.
-//
-// An epilogue has `kChunks` to a slab. `Write` does one, and takes what `Load` read for it a chunk
-// earlier; `Prefetch` runs earlier still. With kPairs, a slab is 64 gate columns and then their 64
-// up columns.
-template <typename T, typename Epilogue, int kSlabs>
-struct Backlog {
-  static constexpr int kChunks = kSlabs * Epilogue::kChunks, kPairsPerSlab = kSlabColumns / 4;
-
-  Slab first{};
-  int next = kChunks;
-  uint32_t second[kPairsPerSlab];
-  typename Epilogue::Loaded loaded;
-
-  __device__ static Slab SlabAt(Slab slab, int number) {
-    const int skipped = number * (Epilogue::kPairs ? kSlabColumns / 2 : kSlabColumns);
-    slab.column += skipped, slab.width -= skipped;
-    return slab;
-  }
-
-  template <typename Job>
-  __device__ __forceinline__ static void Prefetch(const Job& job, const Slab& slab) {
-    for (int number = 0; number < kSlabs; ++number) job.epilogue.Prefetch(SlabAt(slab, number));
-  }
-
-  // All earlier chunks must have been written.
-  template <typename Job>
-  __device__ __forceinline__ void Take(const Job& job, const Slab& slab, const float* sums) {
-    first = slab, next = 0;
-    loaded = job.epilogue.Load(first, 0);
-#pragma unroll
-    for (int number = 0; number < kSlabs; ++number, sums += 2 * kPairsPerSlab) {
-#pragma unroll
-      for (int i = 0; i < kPairsPerSlab; ++i) {
-        second[i] = NarrowPair<T>(sums[2 * i], sums[2 * i + 1]);
-      }
-      if (number == 0) first.Fill(second);
-    }
-  }
-
-  template <typename Job>
-  __device__ __forceinline__ void Write(const Job& job, int count) {
-    constexpr unsigned kEach = Epilogue::kChunks;
-#pragma unroll 1
-    for (const int end = Min(next + count, kChunks); next < end;) {
-      if (kSlabs > 1 && next == kEach) first.Fill(second);
-      job.epilogue.template Write<T>(job.product, job.schedule, SlabAt(first, next / kEach),
-                                     next % kEach, loaded);
-      if (++next < kChunks) loaded = job.epilogue.Load(SlabAt(first, next / kEach), next % kEach);
-    }
-  }
-};
 
 struct ReadsNothing {
   struct Loaded {};

@@ -3,9 +3,11 @@
 
 #include <cuda.h>
 
-#include "kernels/experts/panels.cuh"
+#include "kernels/common/panels.cuh"
 
 namespace pmd {
+
+constexpr int kWarpgroup = 4 * kWarpSize;
 
 __device__ __forceinline__ void InitBarrier(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
@@ -56,15 +58,6 @@ __device__ __forceinline__ void StoreMatrices(uint32_t address, const uint32_t (
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
                : "memory");
-}
-
-__device__ __forceinline__ uint4 LoadShared16(uint32_t address) {
-  uint4 words;
-  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "r"(address)
-               : "memory");
-  return words;
 }
 
 // A whole warpgroup gives up registers, or takes those that another gave up.
@@ -120,22 +113,23 @@ __device__ __forceinline__ void PinSums(float (&sums)[kCount]) {
 #define PMD_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define PMD_SUMS_16(i) PMD_SUMS_4(i), PMD_SUMS_4(i + 4), PMD_SUMS_4(i + 8), PMD_SUMS_4(i + 12)
 #define PMD_SUMS_64(i) PMD_SUMS_16(i), PMD_SUMS_16(i + 16), PMD_SUMS_16(i + 32), PMD_SUMS_16(i + 48)
-#define PMD_WGMMA_INPUTS "l"(a), "l"(b), "n"(int{SumsRowsOfA(kForm)}), "n"(int{SumsRowsOfB(kForm)})
+#define PMD_WGMMA_INPUTS "l"(a), "l"(b), "n"(int{kAdds}), "n"(int{kSumsRowsOfA}), "n"(int{kSumsRowsOfB})
 #define PMD_WGMMA(type)                                                                   \
   if constexpr (kCount == 64) {                                                           \
     asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type             \
-                 " {" PMD_FIRST_64 "}, %64, %65, 1, 1, 1, %66, %67;"                      \
+                 " {" PMD_FIRST_64 "}, %64, %65, %66, 1, 1, %67, %68;"                    \
                  : PMD_SUMS_64(0) : PMD_WGMMA_INPUTS);                                    \
   } else {                                                                                \
     asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type             \
-                 " {" PMD_FIRST_64 ", " PMD_NEXT_64 "}, %128, %129, 1, 1, 1, %130, %131;" \
+                 " {" PMD_FIRST_64 ", " PMD_NEXT_64 "}, %128, %129, %130, 1, 1, %131, %132;" \
                  : PMD_SUMS_64(0), PMD_SUMS_64(64) : PMD_WGMMA_INPUTS);                   \
   }
 // clang-format on
 
 // A warpgroup adds 16 terms to its 64 rows of 2 * kCount sums. A warp has 16 of the rows. For each
 // 8 columns, a lane holds two neighbouring sums of row lane / 4, then two of the row 8 below.
-template <typename T, Form kForm, int kCount>
+// Without kAdds, the sums start from zero.
+template <typename T, bool kSumsRowsOfA, bool kSumsRowsOfB, bool kAdds = true, int kCount>
 __device__ __forceinline__ void Wgmma(float (&sums)[kCount], uint64_t a, uint64_t b) {
   if constexpr (std::is_same_v<T, BFloat16>) {
     PMD_WGMMA("bf16")
