@@ -13,12 +13,10 @@ from support.saved_models import RUNNERS, by_jit, require_runner
 import paddle_moe_dispatch as pmd
 
 each_release = pytest.mark.parametrize(
-    "folder", sorted(release.RELEASES.iterdir()), ids=lambda path: path.name
+    "folder", sorted(release.RELEASES.glob("[0-9]*")), ids=lambda path: path.name
 )
 each_stored = pytest.mark.parametrize(
-    "folder",
-    sorted(release.RELEASES.glob("*/paddle*")),
-    ids=lambda path: f"{path.parent.name}-{path.name}",
+    "folder", sorted(release.RELEASES.glob("*/paddle*")), ids=release.name_of
 )
 
 
@@ -116,7 +114,7 @@ def test_the_pickled_layers(folder):
         assert_allclose(layer(x.unsqueeze(0)).numpy(), expected, rtol=1e-5, atol=1e-6)
 
 
-@each_stored
+@pytest.mark.parametrize("folder", release.CHECKPOINTS, ids=release.name_of)
 def test_the_checkpoint_resumes(device, folder):
     layer, optimizer = release.layer_and_optimizer(seed=2)
     assert pmd.load_checkpoint(folder / "checkpoint", layer, optimizer) == {"step": 1}

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from paddle.base.layer_helper import LayerHelper
-
-from . import framework, paddle
+from . import paddle
 
 Pairs = Sequence[tuple[paddle.Tensor, paddle.Tensor]]
 """Parameters with their gradients."""
@@ -76,27 +74,3 @@ def replace_clips(optimizer: Any, replace: Callable[[Any], Any]) -> None:
     for group in optimizer._param_groups:
         if isinstance(group, dict) and "grad_clip" in group:
             group["grad_clip"] = replace(group["grad_clip"])
-
-
-def optimizer_tensors(
-    optimizer: Any, parameters: Sequence[paddle.Tensor]
-) -> list[dict[str, paddle.Tensor]]:
-    """Each parameter's live state by kind, made now if no step has made it yet.
-
-    `state_dict` keys it by generated names, which depend on how many layers a process has made.
-    """
-    if getattr(optimizer, "helper", None) is None:
-        optimizer.helper = LayerHelper(type(optimizer).__name__)
-    with paddle.no_grad():
-        optimizer._create_accumulators(framework.default_main_program().global_block(), parameters)
-    prefix = f"{optimizer._name}_" if optimizer._name else ""
-    found = []
-    for parameter in parameters:
-        master = getattr(optimizer, "_master_weights", {}).get(parameter.name)
-        name = parameter.name if master is None else master.name
-        state = {} if master is None else {"master_weight": master}
-        for kind, tensors in optimizer._accumulators.items():
-            if name in tensors:
-                state[kind.removeprefix(prefix)] = tensors[name]
-        found.append(state)
-    return found

@@ -1,139 +1,197 @@
-"""What a checkpoint's keys stand for: whole tensors, or one expert's part of a stacked tensor.
+"""A model's tensors, and its optimizer's, under keys that do not depend on the layout.
 
-A stacked tensor is never stored under its own key, which means other experts on each rank.
+The keys are those of the unsplit model's `state_dict`, with `MoELayer`'s for stacked experts.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Set
-from typing import Any, NamedTuple
+from collections.abc import Container, Iterator, Sequence
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from .._native.tensors import read
-from .._paddle import paddle
-from .._paddle.optimizers import optimizer_tensors, parameters_of
-from .._paddle.tensors import from_numpy, overwrite
-from ..nn.layer import moe_layers
+from .._paddle import dtype_name, paddle
+from .._paddle import model_parallel as parallel
+from .._paddle.optimizer_state import Share, shares_of, state_of
+from ..nn.layer import MoELayer, moe_layers
 from ..training.groups import unwrap_model
+from ..training.layout import current_layout
+from .boxes import box_of
+from .windows import Block, Piece, Window, cut, repeated, whole_block
+
+# Follows the key of a later pipeline stage's own copy of a tensor, before the layer's position.
+_STAGE_COPY = "@"
 
 
-class Piece(NamedTuple):
-    tensor: paddle.Tensor
-    part: tuple[Any, ...] | None = None  # a NumPy index. None is the whole tensor
-
-    @property
-    def shape(self) -> list[int]:
-        if self.part is None:
-            return list(self.tensor.shape)
-        return list(np.broadcast_to(0, self.tensor.shape)[self.part].shape)
+def is_stage_copy(key: str, keys: Container[str]) -> bool:
+    return key.rpartition(_STAGE_COPY)[0] in keys
 
 
-Pieces = dict[str, Piece]
+def is_split(model: paddle.nn.Layer) -> bool:
+    """Whether other ranks hold stages or slices of the model. Every rank gives the same answer."""
+    return any(
+        parallel.has_stages(layer) or any(_slicers(*one) for one in parallel.own_tensors(layer))
+        for _, layer in parallel.every_layer(unwrap_model(model))
+    )
 
 
-def experts_prefix(path: str) -> str:
-    return f"{path}.experts." if path else "experts."
+def is_spread(model: paddle.nn.Layer) -> bool:
+    """Whether other ranks hold any of the model, experts included."""
+    return is_split(model) or any(one.group for one in moe_layers(model).values())
 
 
 class ModelPieces:
-    """A model's tensors, and its optimizer's, under a checkpoint's keys."""
+    """
+    Args:
+        model: bare or wrapped.
+        stored: for a load, the checkpoint's keys.
 
-    def __init__(self, model: paddle.nn.Layer) -> None:
-        self._tensors: dict[str, paddle.Tensor] = unwrap_model(model).state_dict()
-        # By identity for a layer that a model holds twice, and by key for a hook's copy.
-        self._stacks: dict[int | str, tuple[str, dict[str, tuple[Any, ...]]]] = {}
-        for path, layer in moe_layers(model).items():
-            for name, parts in getattr(layer.experts, "parts", dict)().items():
-                self._stacks[id(getattr(layer.experts, name))] = name, parts
-                self._stacks[experts_prefix(path) + name] = name, parts
+    Attributes:
+        layers: each MoE layer, under every path that it has.
+        hooked_dtypes: what the model's `state_dict` casts a key to, as with AMP's `save_dtype`.
+    """
 
-    def weights(self) -> Pieces:
-        return {
-            key: Piece(tensor, part)
-            for path, tensor in self._tensors.items()
-            for key, part in self._parts(path).items()
+    def __init__(self, model: paddle.nn.Layer, stored: Container[str] | None = None) -> None:
+        model = unwrap_model(model)
+        layers = dict(parallel.every_layer(model))
+        self._prefixes = {
+            prefix + inner: prefix + outer
+            for prefix, layer in layers.items()
+            for inner, outer in parallel.chunk_prefixes(layer).items()
+        }
+        self._stage_copies = {
+            prefix + key: f"{_STAGE_COPY}{position}"
+            for prefix, layer in layers.items()
+            for key, position in parallel.unshared_tensors(layer).items()
+        }
+        self._stored = stored
+        self.layers: dict[str, MoELayer] = {
+            self._unchunked(prefix)[:-1]: layer
+            for prefix, layer in layers.items()
+            if isinstance(layer, MoELayer)
+        }
+        self._stacks = {
+            id(getattr(layer.experts, name)): (name, parts)
+            for layer in self.layers.values()
+            for name, parts in getattr(layer.experts, "parts", dict)().items()
+        }
+        self._splits = {
+            id(tensor): (axis, _slicers(tensor, axis, group))
+            for layer in layers.values()
+            for tensor, axis, group in parallel.own_tensors(layer)
+        }
+        shown = live = model.state_dict()
+        if any(id(one) not in self._splits for one in shown.values()):  # a hook gave copies
+            live = paddle.nn.Layer.state_dict(model, use_hook=False)
+        self._tensors = {self._unchunked(path): one for path, one in live.items()}
+        self._blocks = {path: list(self._blocks_of(path)) for path in self._tensors}
+        self.hooked_dtypes = {
+            key: dtype_name(one.dtype)
+            for path, one in shown.items()
+            if path in live and one.dtype != live[path].dtype
+            for key in _keys(self._blocks[self._unchunked(path)])
         }
 
-    def state(self, optimizer: Any, only: Set[str] | None = None) -> Pieces:
-        """The optimizer's, for every trained parameter or for those with a key in `only`.
+    def weights(self) -> list[Window]:
+        return [
+            Window(self._tensors[path], block)
+            for path, blocks in self._blocks.items()
+            for block in blocks
+        ]
 
-        State with an element for each of a parameter's is split as the parameter is. A scalar, such
-        as Adam's power of beta, goes under every part's key.
-        """
-        trained = {
-            path: one
-            for path, one in self._trained(optimizer).items()
-            if only is None or not only.isdisjoint(self._parts(path))
-        }
-        pieces = {}
-        for path, state in zip(trained, optimizer_tensors(optimizer, list(trained.values()))):
-            shape, parts = list(trained[path].shape), self._parts(path)
-            for name, tensor in state.items():
-                is_split = list(tensor.shape)[-len(shape) :] == shape
-                if path not in parts and not is_split and math.prod(tensor.shape) != 1:
-                    raise ValueError(
-                        f"the optimizer's {name} of {path} has shape {list(tensor.shape)}, which"
-                        f" cannot be split by expert; expected {shape} or a scalar"
-                    )
-                for key, part in parts.items():
-                    pieces[f"{key}/{name}"] = Piece(tensor, part if is_split else None)
-        return pieces
-
-    def _parts(self, path: str) -> dict[str, tuple[Any, ...] | None]:
-        stack = self._stacks.get(id(self._tensors[path])) or self._stacks.get(path)
-        if stack is None:
-            return {path: None}
-        name, parts = stack
-        return {path.removesuffix(name) + key: (..., *part) for key, part in parts.items()}
-
-    def _trained(self, optimizer: Any) -> dict[str, paddle.Tensor]:
-        """The parameters that the optimizer updates. A tied one goes by its first path."""
-        paths = {id(tensor): path for path, tensor in reversed(list(self._tensors.items()))}
+    def trained(self, optimizer: Any) -> dict[str, Share]:
+        """What this rank's optimizer updates. A tied parameter goes by its first path."""
+        paths = {id(tensor): path for path, tensor in reversed(self._tensors.items())}
         trained = {}
-        for parameter in parameters_of(optimizer):
-            if id(parameter) not in paths:
-                raise ValueError(f"the optimizer holds {parameter.name}, which is not in the model")
-            if not parameter.stop_gradient:
-                trained[paths[id(parameter)]] = parameter
+        for share in shares_of(optimizer):
+            if id(share.parameter) not in paths:
+                raise ValueError(
+                    f"the optimizer holds {share.parameter.name}, which is not in the model"
+                )
+            trained[paths[id(share.parameter)]] = share
         return trained
 
+    def keys_of(self, path: str) -> list[str]:
+        return _keys(self._blocks[path])
 
-def as_arrays(pieces: Pieces) -> Iterator[tuple[str, NDArray[Any]]]:
-    """Each piece's values. The parts of a tensor follow one another, so it is read once."""
-    latest, values = None, np.empty(0)
-    for key, (tensor, part) in pieces.items():
-        if tensor is not latest:
-            latest, values = tensor, read(tensor)
-        yield key, values if part is None else values[part].copy()
+    def state(self, bare: Any, trained: dict[str, Share]) -> list[Window]:
+        """The bare optimizer's tensors for `trained`. This makes those that no step has made."""
+        states = state_of(bare, [one.updated for one in trained.values()])
+        return [
+            Window(tensor, Block(start, shape, [p._replace(key=f"{p.key}/{name}") for p in pieces]))
+            for (path, share), state in zip(trained.items(), states)
+            for name, tensor in state.items()
+            for start, shape, pieces in self._state_blocks(path, share, name, tuple(tensor.shape))
+        ]
 
+    def _state_blocks(
+        self, path: str, share: Share, name: str, shape: tuple[int, ...]
+    ) -> Sequence[Block]:
+        """State with an element for each of a parameter's is split as the parameter is. A scalar,
+        such as Adam's power of beta, goes under every piece's key."""
+        own, blocks = tuple(share.updated.shape), list(cut(self._blocks[path], *share.span))
+        leading = shape[: len(shape) - len(own)]
+        if leading + own == shape and not (shape == (1,) and name.endswith("pow_acc")):
+            return list(repeated(blocks, leading, math.prod(own)))
+        if math.prod(shape) != 1 and blocks != [whole_block(_keys(blocks)[:1], own)]:
+            raise ValueError(
+                f"the optimizer's {name} of {path} has shape {list(shape)}, which cannot be split"
+                f" by expert or by rank; expected {list(own)} or a scalar"
+            )
+        return [whole_block(_keys(blocks), shape)] if blocks else []
 
-def as_tensors(pieces: Pieces) -> dict[str, paddle.Tensor]:
-    """Whole tensors as they are, and a copy of each part in host memory."""
-    parts = {key: one for key, one in pieces.items() if one.part is not None}
-    copies = {key: from_numpy(values) for key, values in as_arrays(parts)}
-    return {key: copies.get(key, one.tensor) for key, one in pieces.items()}
-
-
-class Restorer:
-    """Writes stored values into pieces. A tensor's parts may lie in several files, so they wait in
-    host memory until the last has come."""
-
-    def __init__(self) -> None:
-        self._waiting: dict[int, tuple[NDArray[Any], set[str]]] = {}
-
-    def put(self, piece: Piece, values: NDArray[Any]) -> None:
-        tensor, part = piece
-        if part is None:
-            overwrite(tensor, values)
+    def _blocks_of(self, path: str) -> Iterator[Block]:
+        tensor = self._tensors[path]
+        shape = tuple(tensor.shape)
+        if id(tensor) in self._stacks:
+            name, parts = self._stacks[id(tensor)]
+            experts: dict[int, list[Piece]] = {}
+            for key, (row, *index) in parts.items():
+                inside = tuple(one.indices(size)[:2] for one, size in zip(index, shape[1:]))
+                whole = tuple(stop - start for start, stop in inside)
+                key = self._key(path, path.removesuffix(name) + key)
+                experts.setdefault(row, []).append(Piece(key, whole, box_of(whole), inside))
+            for row, pieces in experts.items():
+                yield Block(row * math.prod(shape[1:]), shape[1:], pieces)
             return
-        if id(tensor) not in self._waiting:
-            self._waiting[id(tensor)] = np.empty(tensor.shape, values.dtype), set()
-        whole, filled = self._waiting[id(tensor)]
-        whole[part] = values
-        filled.add(repr(part))  # a tied tensor's parts come twice
-        if len(filled) * values.size == whole.size:  # all parts have one size
-            overwrite(tensor, whole)
-            del self._waiting[id(tensor)]
+        if getattr(tensor, "is_expert_slice", False):  # a mark of `compat.patch`
+            raise ValueError(
+                f"{path} holds only this rank's experts; save the model with its save_pretrained"
+                " or the Trainer"
+            )
+        whole_shape, offset = list(shape), [0] * len(shape)
+        axis, group = self._splits[id(tensor)]
+        if group is not None:
+            if axis is None:
+                raise ValueError(
+                    f"{path} has is_distributed set, but no split_axis; set that to the axis that"
+                    " tensor parallelism splits"
+                )
+            whole_shape[axis], offset[axis] = group.nranks * shape[axis], group.rank * shape[axis]
+        key = self._key(path, path)
+        yield Block(
+            0, shape, [Piece(key, tuple(whole_shape), box_of(shape, offset), box_of(shape))]
+        )
+
+    def _key(self, path: str, key: str) -> str:
+        """A stage that finds no copy of its own in a checkpoint takes the first stage's."""
+        own = key + self._stage_copies.get(path, "")
+        return own if self._stored is None or own in self._stored else key
+
+    def _unchunked(self, path: str) -> str:
+        for end in (i + 1 for i, letter in enumerate(path) if self._prefixes and letter == "."):
+            if path[:end] in self._prefixes:
+                return self._prefixes[path[:end]] + path[end:]
+        return path
+
+
+def _keys(blocks: Sequence[Block]) -> list[str]:
+    return list(dict.fromkeys(piece.key for block in blocks for piece in block.pieces))
+
+
+def _slicers(tensor: paddle.Tensor, axis: int | None, group: Any) -> Any:
+    """The tensor-parallel ranks that each hold a slice of the tensor, or None."""
+    is_marked = getattr(tensor, "is_distributed", False) and not getattr(tensor, "no_sync", False)
+    if axis is None and not is_marked:
+        return None
+    group = group or current_layout().tensor
+    return group if group is not None and group.nranks > 1 else None

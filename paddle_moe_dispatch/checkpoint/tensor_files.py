@@ -28,7 +28,8 @@ _DTYPE_NAMES = {
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 # The library maps a file, and every page that was read stays in the process until it is unmapped.
-_MAPPED_BYTES = 1 << 20
+# Mapping it again means parsing its header again, so a long header earns a longer stay.
+_MAPPED_BYTES, _MAPPED_BYTES_PER_KEY = 1 << 20, 1 << 12
 
 
 class Header(NamedTuple):
@@ -68,7 +69,7 @@ class TensorFile:
         else:
             values = file.get_slice(key)[tuple(map(_bounds, index, shape))].reshape(wanted)
         self._mapped += values.nbytes
-        if self._mapped >= _MAPPED_BYTES:
+        if self._mapped >= max(_MAPPED_BYTES, _MAPPED_BYTES_PER_KEY * len(self.tensors)):
             self.close()
         return values
 

@@ -8,17 +8,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import fused_case as case
 from support import paddle, release
 from support import training_case as training
+from support.checkpoints import stored
 from support.ranks import GLOO, NCCL, on_one_rank, on_ranks
 
 import paddle_moe_dispatch as pmd
 
 H, INNER, E = 4, 3, 4
-
-
-def stored(directory):
-    """Every tensor of a checkpoint."""
-    files = [paddle.load(str(path), return_numpy=True) for path in directory.glob("save-*/*")]
-    return {key: one for file in files for key, one in file.items() if "@@" not in key}
 
 
 def start(world, seed, kind, **options):
@@ -64,6 +59,10 @@ def scenario_a_hook_that_copies_the_state_loses_no_expert(world):
     paddle.seed(1)
     expected = case.whole_state(pmd.MoELayer(H, INNER, E, 1, expert_parallel=False))
     case.assert_close(stored(world.folder), expected, 0)
+    other = pmd.FusedMoE(H, INNER, E, 1)
+    other.register_state_dict_hook(lambda state: {key: one.clone() for key, one in state.items()})
+    pmd.load_checkpoint(world.folder, other)
+    case.assert_close(case.whole_state(other), expected, 0)
 
 
 test_one_rank = on_one_rank(__name__, is_slow=False)
@@ -71,7 +70,7 @@ test_on_gloo = on_ranks(__name__, GLOO[:1], is_slow=False)
 test_on_nccl = on_ranks(__name__, NCCL[:1], is_slow=True)
 
 
-@pytest.mark.parametrize("folder", sorted(release.RELEASES.glob("*/paddle*")), ids=lambda p: p.name)
+@pytest.mark.parametrize("folder", release.CHECKPOINTS, ids=release.name_of)
 def test_a_released_checkpoint_resumes(device, folder):
     options = {"selection_bias": True, "shared_intermediate_size": 2}
     layer = pmd.FusedMoE(release.H, 2, release.E, release.K, **options)

@@ -12,8 +12,13 @@ from support import paddle
 from support.internals import framework
 
 RELEASES = Path(__file__).parents[1] / "releases"
+CHECKPOINTS = sorted(path.parent for path in RELEASES.glob("*/*/checkpoint"))
 H, E, K = 4, 4, 2
 _KINDS = {"POSITIONAL_OR_KEYWORD": "", "KEYWORD_ONLY": "*, ", "VAR_KEYWORD": "**"}
+
+
+def name_of(folder):
+    return f"{folder.parent.name}-{folder.name}"
 
 
 def parameters_of(function):
