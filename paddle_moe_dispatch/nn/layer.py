@@ -9,31 +9,19 @@ from .. import _arguments as check
 from .._paddle import paddle
 from .._paddle.tracing import untraced
 from ..comm.groups import Group, this_rank_alone
-from ..dispatch.dispatcher import PEER_OPTIONS, Dispatcher
+from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.handle import Counts, Dispatched
-from ..ops.shapes import cast, reshape, shape_of, zeros_after
+from ..ops.padding import clear_padding
+from ..ops.shapes import cast, reshape, shape_of
 from ..training import balancing, groups
+from .balancing import Balanced
 from .experts import SwiGLU, make_experts, run_experts, scale_tokens
 from .gradients import attach
-from .router import ExpertChoiceRouter, TopKRouter, even_share
-
-_ROUTER_OPTIONS = (
-    *("score", "renormalize", "selection_bias", "routed_scale", "router_bias"),
-    *("num_groups", "top_groups", "group_score", "aux_loss_per_sequence"),
-)
-_EXPERT_CHOICE_OPTIONS = ("routed_scale", "router_bias", "capacity", "capacity_factor")
-_DISPATCHER_OPTIONS = ("padding_alignment", "always_check", *PEER_OPTIONS)
-# What the configs of published models call our options.
-_CONFIG_NAMES = {
-    "norm_topk_prob": "renormalize",
-    "scoring_func": "score",
-    "routed_scaling_factor": "routed_scale",
-    "n_group": "num_groups",
-    "topk_group": "top_groups",
-}
+from .options import capacity_options, make_router, take_router_options
+from .routing import Routed, route
 
 
-class MoELayer(paddle.nn.Layer):
+class MoELayer(Balanced):
     """A Mixture-of-Experts feed-forward layer whose experts are spread over a group of ranks.
 
     The same `paddle.seed` gives the same model on any number of ranks. Every rank of the group
@@ -44,7 +32,8 @@ class MoELayer(paddle.nn.Layer):
         intermediate_size: the inner width of a `SwiGLU` expert.
         num_experts: E.
         top_k: experts per token.
-        group: the ranks that share the experts. None is the default group, or a single rank.
+        group: the ranks that share the experts. None is the ranks of this pipeline stage, which
+            with no pipeline is the world.
         replica_group: the ranks that hold this rank's experts too. Needed only for a `group` that
             is neither the whole world nor from `expert_groups`.
         expert_parallel: False keeps every expert on every rank, whatever `group` and `placement`.
@@ -52,14 +41,19 @@ class MoELayer(paddle.nn.Layer):
         placement: the rank of each expert, as for `Dispatcher`.
         aux_loss_weight: backward acts as if this times the router's balancing loss had been added
             to the loss.
+        z_loss_weight: the same for the z-loss, the mean over tokens of `logsumexp(logits) ** 2`.
+        aux_loss_global: take both losses over the tokens of all ranks of this pipeline stage,
+            each of which must then call the layer in step.
         capacity: the most slots that a rank sends to one expert. The highest weights are kept.
         capacity_factor: in training mode, a capacity of this times `T * top_k / E`, rounded up.
+            Padding does not count in T.
         shared_intermediate_size: the inner width of a `SwiGLU` that every token also goes through.
         shared_gate: multiply that shared expert's output by `sigmoid(x @ shared_gate.weight)`.
         weights_on_input: a routing weight scales the expert's input, and not its output.
         expert_choice: route by `ExpertChoiceRouter`, which then takes the two capacity options.
         router: your own: a layer from `[..., H]` to `(expert_idx, weights)` or
-            `(expert_idx, weights, aux_loss)`, the first two `[..., K]` or `[T, K]`.
+            `(expert_idx, weights, aux_loss)`, the first two `[..., K]` or `[T, K]`. It also gets
+            a call's `seq_lens` as its second argument, and its `mask` by keyword.
         experts: your own: a function from an expert's id to a layer that maps each row of `[n, H]`
             to a row of `[n, H]`. It is called for this rank's experts only.
         transport: as for `Dispatcher`.
@@ -67,12 +61,15 @@ class MoELayer(paddle.nn.Layer):
             default, so that an expert that raises on one rank raises on all.
 
     Returns:
-        When called on `[..., H]`: `[..., H]`. A second argument, `seq_lens`, goes to the router.
+        When called on `[..., H]`: `[..., H]`. To mark padding, also pass `seq_lens`, the tokens in
+        each sequence of `[..., S, H]`, or `mask`, a bool tensor `[...]` that is false on padding.
+        Padding takes no expert, counts in no loss and gives zeros.
 
     Attributes:
         experts: this rank's experts, under their global ids as strings.
         counts: `sent.counts` of the latest call, for `ExpertLoad`.
         aux_loss: the balancing loss of the latest call in training mode, unweighted and detached.
+        z_loss: likewise the z-loss, with a `z_loss_weight`.
 
     Examples:
         >>> import paddle, paddle_moe_dispatch as pmd
@@ -84,8 +81,7 @@ class MoELayer(paddle.nn.Layer):
     """
 
     # Also for a layer that 0.1.0 pickled. A subclass may have a `shared_gate` of its own.
-    weights_on_input = sequence_parallel = _gates_shared = False
-    aux_loss_scale: balancing.LossScale | None = None
+    weights_on_input = _gates_shared = _always_checks = False
     _checks_by_default = True
 
     def __init__(
@@ -101,6 +97,8 @@ class MoELayer(paddle.nn.Layer):
         sequence_parallel: bool = False,
         placement: Sequence[int] | None = None,
         aux_loss_weight: float = 0.0,
+        z_loss_weight: float = 0.0,
+        aux_loss_global: bool = False,
         capacity: int | None = None,
         capacity_factor: float | None = None,
         shared_intermediate_size: int = 0,
@@ -113,8 +111,7 @@ class MoELayer(paddle.nn.Layer):
         **options: Any,
     ) -> None:
         super().__init__()
-        known = (*_ROUTER_OPTIONS, *_DISPATCHER_OPTIONS)
-        check.known_options(options, known, type(self).__name__, _CONFIG_NAMES)
+        routing = take_router_options(options, type(self).__name__)
         expert_parallel = check.flag(expert_parallel, "expert_parallel")
         self.sequence_parallel = check.flag(sequence_parallel, "sequence_parallel")
         expert_choice = check.flag(expert_choice, "expert_choice")
@@ -122,6 +119,8 @@ class MoELayer(paddle.nn.Layer):
         self.num_experts = check.expert_count(num_experts)
         self.top_k = check.integer(top_k, "top_k", 1, self.num_experts)
         self.aux_loss_weight = check.number(aux_loss_weight, "aux_loss_weight", allow_zero=True)
+        self.z_loss_weight = check.number(z_loss_weight, "z_loss_weight", allow_zero=True)
+        self.aux_loss_global = check.flag(aux_loss_global, "aux_loss_global")
         shared_size = check.integer(shared_intermediate_size, "shared_intermediate_size", 0)
         if (shared_gate := check.flag(shared_gate, "shared_gate")) and not shared_size:
             raise ValueError("shared_gate has no effect without a shared_intermediate_size")
@@ -133,21 +132,22 @@ class MoELayer(paddle.nn.Layer):
                 f"experts is of type {type(experts).__name__};"
                 " expected a function from an expert's id to a new layer"
             )
-        limits = _capacity_options(capacity, capacity_factor)
-        routing = {name: options.pop(name) for name in _ROUTER_OPTIONS if name in options}
+        limits = capacity_options(capacity, capacity_factor)
         if expert_choice:
             routing, limits = routing | limits, {}
         self.capacity, self.capacity_factor = limits.get("capacity"), limits.get("capacity_factor")
-        self.router = self._make_router(router, expert_choice, routing)
+        self.router = make_router(self, router, expert_choice, routing)
 
         self.group = groups.group_for_layer(group) if expert_parallel else None
         self.replica_group: Group = self.group and groups.replicas_of(self.group, replica_group)
+        self._always_checks = options.setdefault("always_check", self._checks_by_default)
+        self._reads_anyway = bool(self.group) and transport == "collective"
         self.dispatcher = Dispatcher(
             num_experts,
             self.group or this_rank_alone(),
             placement=placement if expert_parallel else None,
             transport=transport,
-            **{"always_check": self._checks_by_default} | options,
+            **options,
         )
         self.experts = self._make_experts(
             experts or (lambda _: SwiGLU(hidden_size, intermediate_size))
@@ -156,7 +156,7 @@ class MoELayer(paddle.nn.Layer):
         if shared_gate:
             self.shared_gate = paddle.nn.Linear(self.hidden_size, 1, bias_attr=False)
             self._gates_shared = True
-        self._latest: dict[str, Any] = {}  # a tensor attribute would become a buffer
+        self._latest = {}
         groups.mark_layer(self)
 
     def _make_experts(self, make_expert: Callable[[int], paddle.nn.Layer]) -> paddle.nn.Layer:
@@ -165,15 +165,6 @@ class MoELayer(paddle.nn.Layer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         groups.mark_layer(self)  # Paddle's copy of a parameter leaves the marks out
-
-    @property
-    def attaches_loss(self) -> bool:
-        """Whether a backward pass adds the gradient of a loss of the router's."""
-        return bool(self.aux_loss_weight)
-
-    @property
-    def aux_loss(self) -> paddle.Tensor | None:
-        return self._latest.get("aux_loss")
 
     @property
     def counts(self) -> Counts | None:
@@ -185,43 +176,45 @@ class MoELayer(paddle.nn.Layer):
     def counts(self, counts: Counts | None) -> None:
         self._latest["counts"] = counts
 
-    def _make_router(self, own: Any, expert_choice: bool, routing: dict[str, Any]) -> Any:
-        sizes = self.hidden_size, self.num_experts, self.top_k
-        if own is not None:
-            if not callable(own):
-                raise TypeError(f"router is of type {type(own).__name__}; expected a layer")
-            if unused := [*routing, *["expert_choice"] * expert_choice]:
-                raise ValueError(f"{unused[0]} has no effect on your own router")
-            self._require_fit(own)
-            return own
-        if not expert_choice:
-            return TopKRouter(*sizes, **routing)
-        unused = [name for name in routing if name not in _EXPERT_CHOICE_OPTIONS]
-        if unused or self.aux_loss_weight:
-            raise ValueError(f"{[*unused, 'aux_loss_weight'][0]} has no effect with expert_choice")
-        return ExpertChoiceRouter(*sizes, **routing)
-
-    def _require_fit(self, router: Any) -> None:
-        """Compare the sizes that a router of the user's own declares with the layer's."""
-        sizes = {"num_experts": self.num_experts}
-        if isinstance(router, (TopKRouter, ExpertChoiceRouter)):
-            sizes["hidden_size"] = self.hidden_size
-            if self.capacity_factor:  # the only use of the layer's top_k
-                sizes["top_k"] = self.top_k
-        for name, expected in sizes.items():
-            found = getattr(router, name, None)
-            if isinstance(found, int) and found != expected:
-                raise ValueError(f"router has {name} {found}; expected the layer's, {expected}")
-
     @untraced
-    def forward(self, x: paddle.Tensor, seq_lens: Any = None) -> paddle.Tensor:
+    def forward(
+        self, x: paddle.Tensor, seq_lens: Any = None, mask: paddle.Tensor | None = None
+    ) -> paddle.Tensor:
+        is_training = self.training and paddle.in_dynamic_mode()
+        ranks = self._token_ranks() if self.aux_loss_global and is_training else None
+        if ranks is None:
+            out, routed = self._run(x, seq_lens, mask, has_losses=is_training)
+        else:
+            # The sum over ranks comes last, since until then a rank may refuse its input.
+            checks = self._always_checks
+            with balancing.before_sum(ranks, self.group, checks, self.num_experts):
+                out, routed = self._run(x, seq_lens, mask, has_losses=False)
+            out = self._attach_losses(out, self._losses_of(routed, ranks))
+        if self.training and getattr(self.router, "selection_bias", None) is not None:
+            self._count_choices(routed.expert_idx)
+        return out if x.ndim == 2 and not routed.is_filler else reshape(out, shape_of(x))
+
+    def _run(
+        self, x: paddle.Tensor, seq_lens: Any, mask: paddle.Tensor | None, has_losses: bool
+    ) -> tuple[paddle.Tensor, Routed]:
+        """The output `[T, H]`. `has_losses` says that those of the logits are attached here."""
         with self.dispatcher.guard():
-            self._check_call(x, seq_lens)
-            rows, expert_idx, weights, shared = self._before_dispatch(x, seq_lens)
-        out = self._mix(rows, expert_idx, weights)
-        if shared is not None:
-            out = out + cast(shared, out.dtype)
-        return out if rows is x else reshape(out, shape_of(x))
+            self._check_call(x)
+            needs_logits = bool(self.z_loss_weight or self.aux_loss_global) and self.training
+            routed = route(self.router, x, seq_lens, mask, needs_logits)
+            weights = self._weights_with_losses(routed, has_losses)
+            shared = None if self.shared_experts is None else self._run_shared(routed.rows)
+            if shared is not None:
+                shared = clear_padding(shared, None, routed.is_token)[0]
+                if self.group and paddle.in_dynamic_mode():
+                    # Hold its backward pass until the exchange's is over. Otherwise DataParallel's
+                    # all-reduce comes before the exchange on one rank and after it on another.
+                    weights = attach(weights, [shared], 0.0)
+            expert_idx, tally = self._limit_by_real_tokens(routed)
+        out = self._mix(routed.rows, expert_idx, weights)
+        if tally is not None:
+            self._count_earlier_drops(tally)
+        return out if shared is None else out + cast(shared, out.dtype), routed
 
     def _mix(
         self, rows: paddle.Tensor, expert_idx: paddle.Tensor, weights: paddle.Tensor
@@ -251,54 +244,16 @@ class MoELayer(paddle.nn.Layer):
     def _run_experts(self, sent: Dispatched) -> paddle.Tensor:
         return run_experts(list(self.experts.values()), sent, self.dispatcher.padding_alignment)
 
-    def _check_call(self, x: paddle.Tensor, seq_lens: Any) -> None:
+    def _check_call(self, x: paddle.Tensor) -> None:
         shape = list(check.tensor(x, "x").shape)
         if len(shape) < 2 or shape[-1] != self.hidden_size:
             raise ValueError(
                 f"x has shape {shape}; expected [..., {self.hidden_size}] with a leading axis"
             )
-        if seq_lens is not None and isinstance(self.router, TopKRouter):
-            raise ValueError("seq_lens needs expert_choice, or a router of your own that takes it")
-        is_traced = not paddle.in_dynamic_mode()
-        if is_traced and self.training and (self.aux_loss_weight or self.capacity_factor):
-            raise RuntimeError(
-                "aux_loss_weight and capacity_factor cannot be traced; call eval() before exporting"
-            )
-
-    def _route(self, x: paddle.Tensor, seq_lens: Any) -> tuple[Any, Any, Any]:
-        routed = self.router(x) if seq_lens is None else self.router(x, seq_lens)
-        if not isinstance(routed, (tuple, list)) or len(routed) not in (2, 3):
-            raise TypeError(
-                f"the router gave a {type(routed).__name__}; expected (expert_idx, weights) or"
-                " (expert_idx, weights, aux_loss)"
-            )
-        expert_idx = _as_matrix(check.tensor(routed[0], "the router's expert_idx"))
-        weights = _as_matrix(check.tensor(routed[1], "the router's weights"))
-        return expert_idx, weights, routed[2] if len(routed) == 3 else None
-
-    def _before_dispatch(self, x: paddle.Tensor, seq_lens: Any) -> tuple[Any, Any, Any, Any]:
-        """The rows, their experts and weights, and the shared experts' output."""
-        if is_filler := paddle.in_dynamic_mode() and 0 in list(x.shape):
-            # On no rows Paddle's kernels fail or give no gradients, and other ranks wait for those.
-            x, seq_lens = zeros_after(x, [1] * (x.ndim - 1) + [self.hidden_size]), None
-        rows = _as_matrix(x)
-        expert_idx, weights, aux_loss = self._route(x, seq_lens)
-        if is_filler:
-            expert_idx = paddle.full_like(expert_idx, -1)
-        if aux_loss is not None and paddle.in_dynamic_mode():
-            self._latest["aux_loss"] = aux_loss.detach()
-            if self.aux_loss_weight:
-                scale = self.aux_loss_scale() if self.aux_loss_scale else 1.0
-                weight = 0.0 if is_filler else scale * self.aux_loss_weight
-                weights = attach(weights, [aux_loss], weight)
-        elif self.aux_loss_weight and self.training:
-            raise ValueError("aux_loss_weight is set, but the router gave no aux_loss")
-        shared = None if self.shared_experts is None else self._run_shared(rows)
-        if shared is not None and self.group and paddle.in_dynamic_mode():
-            # Hold its backward pass until the exchange's is over. Otherwise DataParallel's
-            # all-reduce comes before the exchange on one rank and after it on another.
-            weights = attach(weights, [shared], 0.0)
-        return rows, expert_idx, weights, shared
+        if self.training and not paddle.in_dynamic_mode():
+            for name in ("aux_loss_weight", "z_loss_weight", "capacity_factor"):
+                if getattr(self, name):
+                    raise RuntimeError(f"{name} cannot be traced; call eval() before exporting")
 
     def _run_shared(self, rows: paddle.Tensor) -> paddle.Tensor:
         shared = self.shared_experts(rows)  # type: ignore[misc]
@@ -306,40 +261,17 @@ class MoELayer(paddle.nn.Layer):
             return shared
         return shared * cast(paddle.nn.functional.sigmoid(self.shared_gate(rows)), shared.dtype)
 
-    def _capacity(self, weights: paddle.Tensor) -> int | None:
-        if self.capacity_factor and self.training:
-            return even_share(self.capacity_factor, weights.shape[0], self.top_k, self.num_experts)
-        return self.capacity
-
-    def _limit(self, weights: paddle.Tensor) -> dict[str, Any]:
-        capacity = self._capacity(weights)
-        return {} if capacity is None else {"capacity": capacity, "priority": weights.detach()}
-
     def update_selection_bias(self, rate: float = 1e-3) -> None:
         """Balance without a loss, as DeepSeek-V3 does. Every rank calls this after a step.
 
+        It goes by the experts that were chosen, before any capacity, in all training-mode calls
+        since the last update, on all ranks of this pipeline stage.
+
         Args:
-            rate: the bias of each expert that got fewer slots than the mean in the latest call,
-                over all ranks, rises by this, and that of each that got more falls by it.
+            rate: the bias of each expert that was chosen less often than the mean rises by this,
+                and that of each that was chosen more often falls by it.
         """
-        rate, bias = check.number(rate, "rate"), getattr(self.router, "selection_bias", None)
-        if bias is None or (counts := self.counts) is None:
-            raise ValueError("update_selection_bias needs selection_bias=True and a call before it")
-        balancing.update_selection_bias(bias, counts, rate)
-
-
-def _as_matrix(tensor: paddle.Tensor) -> paddle.Tensor:
-    return tensor if tensor.ndim == 2 else tensor.reshape([-1, tensor.shape[-1]])
-
-
-def _capacity_options(capacity: int | None, capacity_factor: float | None) -> dict[str, Any]:
-    if capacity is not None and capacity_factor is not None:
-        raise ValueError("capacity and capacity_factor are both given; expected one at most")
-    if capacity is not None:
-        return {"capacity": check.integer(capacity, "capacity", 0)}
-    if capacity_factor is not None:
-        return {"capacity_factor": check.number(capacity_factor, "capacity_factor")}
-    return {}
+        self._update_bias(rate)
 
 
 def set_aux_loss_scale(model: paddle.nn.Layer, factor: float = 1.0, scaler: Any = None) -> None:
@@ -348,15 +280,17 @@ def set_aux_loss_scale(model: paddle.nn.Layer, factor: float = 1.0, scaler: Any 
     Args:
         model: a layer, bare or inside `DataParallel` or fleet's wrapper.
         factor: what you multiply your loss by, such as one over the accumulated batches.
-        scaler: a `GradScaler`, whose scale is read at each call.
+        scaler: a `GradScaler`. Each backward pass takes its present scale, on the device.
 
     Returns:
         Nothing.
 
     Examples:
         >>> import paddle_moe_dispatch as pmd
-        >>> pmd.set_aux_loss_scale(pmd.MoELayer(4, 8, 2, 1, aux_loss_weight=0.01), 1 / 4)
+        >>> pmd.set_aux_loss_scale(pmd.MoELayer(4, 8, 4, 2, aux_loss_weight=0.01), 1 / 4)
     """
+    if scaler is not None and not hasattr(scaler, "is_enable"):
+        raise TypeError(f"scaler is of type {type(scaler).__name__}; expected a GradScaler")
     scale = balancing.LossScale(check.number(factor, "factor"), scaler)
     for layer in moe_layers(model).values():
         layer.aux_loss_scale = scale
@@ -373,7 +307,7 @@ def moe_layers(model: paddle.nn.Layer) -> dict[str, MoELayer]:
 
     Examples:
         >>> import paddle, paddle_moe_dispatch as pmd
-        >>> model = paddle.nn.Sequential(paddle.nn.Linear(4, 4), pmd.MoELayer(4, 8, 2, 1))
+        >>> model = paddle.nn.Sequential(paddle.nn.Linear(4, 4), pmd.MoELayer(4, 8, 4, 2))
         >>> list(pmd.moe_layers(model))
         ['1']
     """

@@ -9,9 +9,19 @@ from .. import _arguments as check
 from .._arguments import flag, number
 from .._paddle import paddle
 from .._paddle.fleet import keep_full_precision
+from .._paddle.precision import KeepsFloat32
 from .._paddle.tracing import untraced
+from ..ops.balancing import count_slots, router_losses
 from ..ops.expert_choice import expert_choice_route
-from ..ops.router import GROUP_SCORES, SCORES, route_for_layer, router_logits
+from ..ops.padding import blank_padding, clear_padding
+from ..ops.router import (
+    GROUP_SCORES,
+    SCORES,
+    route_for_layer,
+    router_logits,
+    warn_of_constant_weights,
+)
+from ..ops.shapes import flatten
 
 
 class _Gate(paddle.nn.Layer):
@@ -29,12 +39,12 @@ class _Gate(paddle.nn.Layer):
             self._adds_bias = True
         keep_full_precision(self)
 
-    def _logits(self, x: paddle.Tensor, flatten: bool = False) -> paddle.Tensor:
+    def _logits(self, x: paddle.Tensor, is_flat: bool = False) -> paddle.Tensor:
         """Half precision and TF32 tie too many scores, so they are float32 at least."""
-        return router_logits(x, self.weight, self.bias if self._adds_bias else None, flatten)
+        return router_logits(x, self.weight, self.bias if self._adds_bias else None, is_flat)
 
 
-class TopKRouter(_Gate):
+class TopKRouter(_Gate, KeepsFloat32):
     """Each token takes its `top_k` highest-scoring experts.
 
     Args:
@@ -43,8 +53,8 @@ class TopKRouter(_Gate):
         top_k: K.
         score: `"softmax"`, `"sigmoid"` or `"sqrtsoftplus"` of the logits.
         renormalize: make each token's K weights sum to 1.
-        selection_bias: keep a buffer `selection_bias` `[E]` that is added to the scores to choose
-            experts, and left out of the weights.
+        selection_bias: keep a float32 buffer `selection_bias` `[E]` that is added to the scores to
+            choose experts, and left out of the weights.
         num_groups: split the experts into this many runs of equal length.
         top_groups: a token chooses only within its best groups. By default, all.
         group_score: rank a group by the sum of its two best scores, `"top2"`, or by `"max"`.
@@ -53,9 +63,10 @@ class TopKRouter(_Gate):
         router_bias: add a parameter `bias` `[E]`, zeros at first, to the logits.
 
     Returns:
-        When called on `[..., H]`: `(expert_idx, weights, aux_loss)`, the first two `[T, K]`. The
-        loss is E times the sum over experts of the share of slots times the mean share of score,
-        so 1 under even routing. It is None in eval mode.
+        When called on `[..., H]`, with optional `seq_lens` or `mask` as for `MoELayer`:
+        `(expert_idx, weights, aux_loss)`, the first two `[T, K]`. The loss is E times the sum over
+        experts of the share of slots times the mean share of score, so 1 under even routing. It is
+        None in eval mode.
 
     Examples:
         >>> import paddle, paddle_moe_dispatch as pmd
@@ -64,6 +75,8 @@ class TopKRouter(_Gate):
         >>> weights.shape == [5, 2], all(a // 2 == b // 2 for a, b in expert_idx.tolist())
         (True, True)
     """
+
+    float32_buffer = "selection_bias"
 
     def __init__(
         self,
@@ -100,15 +113,28 @@ class TopKRouter(_Gate):
             else None
         )
         self.register_buffer("selection_bias", bias)
+        if self.top_k == 1 and self.renormalize:
+            warn_of_constant_weights(self.num_experts)
+
+    def num_sequences(self, x: paddle.Tensor) -> int:
+        """How many equal runs of `x`'s tokens are each balanced alone."""
+        is_split = self.aux_loss_per_sequence and 0 not in list(x.shape)
+        return math.prod(x.shape[:-2]) if is_split else 1
 
     @untraced
     def forward(
-        self, x: paddle.Tensor
+        self,
+        x: paddle.Tensor,
+        seq_lens: Any = None,
+        mask: paddle.Tensor | None = None,
+        *,
+        for_layer: bool = False,
     ) -> tuple[paddle.Tensor, paddle.Tensor, paddle.Tensor | None]:
-        logits, num_sequences = self._logits(x, flatten=True), None
-        if self.training and paddle.in_dynamic_mode():
-            is_split = self.aux_loss_per_sequence and logits.shape[0] > 0
-            num_sequences = math.prod(x.shape[:-2]) if is_split else 1
+        """With `for_layer`, `x` and `mask` are from `clear_padding`, and the logits come back in
+        place of the loss."""
+        if not for_layer:
+            x, mask = clear_padding(x, seq_lens, mask)
+        logits, bias = self._logits(x, is_flat=True), self.selection_bias
         options = (
             self.top_k,
             self.score,
@@ -118,7 +144,14 @@ class TopKRouter(_Gate):
             self.top_groups,
             self.group_score,
         )
-        return route_for_layer(logits, self.selection_bias, options, num_sequences)
+        has_loss = self.training and paddle.in_dynamic_mode() and not for_layer
+        if has_loss and mask is None:
+            return route_for_layer(logits, bias, None, options, self.num_sequences(x))
+        expert_idx, weights, _ = route_for_layer(logits, bias, mask, options, None)
+        if not has_loss:
+            return expert_idx, weights, logits if for_layer else None
+        tally = count_slots(expert_idx, mask, self.num_experts, self.num_sequences(x))
+        return expert_idx, weights, router_losses(logits, mask, tally, self.top_k, self.score)[0]
 
 
 class ExpertChoiceRouter(_Gate):
@@ -128,13 +161,15 @@ class ExpertChoiceRouter(_Gate):
         hidden_size: H.
         num_experts: E.
         top_k: the mean number of experts per token.
-        capacity: tokens per expert and sequence. By default `S * top_k / E`, rounded up.
+        capacity: tokens per expert and sequence. By default `S * top_k / E`, rounded up, whatever
+            part of a sequence is padding.
         capacity_factor: multiplies that default.
         routed_scale: multiplies the weights.
         router_bias: add a parameter `bias` `[E]`, zeros at first, to the logits.
 
     Returns:
-        When called on `[..., S, H]`, with optional `seq_lens`: what `expert_choice_route` does.
+        When called on `[..., S, H]`, with optional `seq_lens` or `mask` as for `MoELayer`: what
+        `expert_choice_route` does.
 
     Examples:
         >>> import paddle, paddle_moe_dispatch as pmd
@@ -161,16 +196,40 @@ class ExpertChoiceRouter(_Gate):
 
     @untraced
     def forward(
-        self, x: paddle.Tensor, seq_lens: Any = None
-    ) -> tuple[paddle.Tensor, paddle.Tensor]:
+        self,
+        x: paddle.Tensor,
+        seq_lens: Any = None,
+        mask: paddle.Tensor | None = None,
+        *,
+        for_layer: bool = False,
+    ) -> tuple[paddle.Tensor, ...]:
+        """With `for_layer`, `x` and `mask` are from `clear_padding`, and the logits come third."""
+        if not for_layer:
+            x, mask = clear_padding(x, seq_lens, mask)
         capacity, logits = self.capacity, self._logits(x)
         if capacity is None:
             if x.shape[-2] < 0:
                 raise ValueError("the sequence length is unknown while tracing; give a capacity")
             capacity = even_share(self.capacity_factor, x.shape[-2], self.top_k, self.num_experts)
         logits = logits.unsqueeze(0) if x.ndim == 2 else logits.flatten(0, x.ndim - 3)
-        expert_idx, weights = expert_choice_route(logits, capacity, seq_lens)
-        return expert_idx, weights if self.routed_scale == 1 else weights * self.routed_scale
+        # As NaN, padding ranks lowest. It is still taken where a sequence is short of tokens.
+        expert_idx, weights = expert_choice_route(blank_padding(logits, mask), capacity)
+        if mask is not None:
+            expert_idx, weights = (
+                blank_padding(expert_idx, mask),
+                clear_padding(weights, None, mask)[0],
+            )
+        if self.routed_scale != 1:
+            weights = weights * self.routed_scale
+        return (expert_idx, weights, flatten(logits, 2)) if for_layer else (expert_idx, weights)
+
+
+def is_ours(router: Any) -> bool:
+    """Whether a router runs one of the two `forward` methods above."""
+    return getattr(type(router), "forward", None) in (
+        TopKRouter.forward,
+        ExpertChoiceRouter.forward,
+    )
 
 
 def even_share(factor: float, num_tokens: int, top_k: int, num_experts: int) -> int:

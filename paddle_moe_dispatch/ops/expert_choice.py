@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from .. import _arguments as check
 from .._native import ops
-from .._native.tensors import tensor_beside
 from .._paddle import paddle
 from .._paddle.tracing import untraced
+from .padding import lengths_of
 
 
 @untraced
@@ -42,12 +40,9 @@ def expert_choice_route(
         [0.5, 0.5]
     """
     logits = check.per_slot(logits, "logits")
-    if isinstance(seq_lens, (list, tuple)):
-        lengths = [check.integer(n, f"seq_lens[{b}]", 0) for b, n in enumerate(seq_lens)]
-        seq_lens = tensor_beside(np.array(lengths, np.int64), logits)
     expert_idx, weights = ops.expert_choice(
         logits,
-        check.optional_tensor(seq_lens, "seq_lens"),
+        lengths_of(seq_lens, logits),
         check.integer(capacity, "capacity", 0),
     )
     return expert_idx, weights

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+
 from .. import _arguments as check
 from .._native import router as native
 from .._paddle import dtype_name, paddle, without_amp
@@ -72,19 +74,32 @@ def topk_route(
         options,
         False,
     )
+    if top_k == 1 and renormalize and not logits.stop_gradient:
+        warn_of_constant_weights(logits.shape[-1])
     return expert_idx, weights
+
+
+def warn_of_constant_weights(num_experts: int) -> None:
+    if num_experts != 1:
+        warnings.warn(
+            "with top_k=1, renormalize=True gives every token the same weight, so the router gets"
+            " no gradient from your loss; pass renormalize=False",
+            stacklevel=3,
+        )
 
 
 @untraced
 def route_for_layer(
     logits: paddle.Tensor,
     bias: paddle.Tensor | None,
+    mask: paddle.Tensor | None,
     options: native.TopKOptions,
     num_sequences: int | None,
 ) -> tuple[paddle.Tensor, paddle.Tensor, paddle.Tensor | None]:
-    """`topk_route` with int64 ids, and the balancing loss over this many sequences, if given."""
+    """`topk_route` with int64 ids, and the balancing loss over this many sequences, if given.
+    That takes no mask; `router_losses` does."""
     if num_sequences is None:
-        expert_idx, weights = native.topk_route(logits, bias, None, options, True)
+        expert_idx, weights = native.topk_route(logits, bias, mask, options, True)
         return expert_idx, weights, None
     expert_idx, weights, loss, _ = native.topk_route_with_loss(logits, bias, options, num_sequences)
     return expert_idx, weights, loss

@@ -1,37 +1,74 @@
-"""Balancing the experts' load with no loss."""
+"""The parts of balancing that involve other ranks or the training loop."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from .._native.tensors import read, upload
-from .._paddle import paddle
-from ..comm.groups import dist
-from ..dispatch.handle import Counts
-from .groups import world_size
+from .._native.tensors import zeros
+from .._paddle import is_capturing, paddle, without_amp
+from .._paddle.precision import scale_of
+from ..comm import agreement, collectives
+from ..comm.groups import Group, dist
 
 
-@dataclass
+@dataclass(eq=False)
 class LossScale:
     """The factor on the user's loss."""
 
     factor: float
     scaler: Any
+    # A scaler replaces its tensor when the scale changes, and a CUDA graph still reads the old one.
+    _captured: dict[int, paddle.Tensor] = field(default_factory=dict, repr=False)
 
-    def __call__(self) -> float:
-        is_scaled = self.scaler is not None and self.scaler.is_enable()
-        return self.factor * (float(self.scaler.state_dict()["scale"].item()) if is_scaled else 1.0)
+    def of_scaler(self) -> paddle.Tensor | None:
+        """The scaler's present scale, if there is one."""
+        scale = None if self.scaler is None else scale_of(self.scaler)
+        if scale is not None and is_capturing():
+            self._captured[id(scale)] = scale
+        return scale
 
 
-def update_selection_bias(bias: paddle.Tensor, counts: Counts, rate: float) -> None:
-    """Raise by `rate` the bias of each expert with fewer slots than the mean over the world, and
-    lower that of each with more."""
-    slots = counts.slots.sum(axis=0, dtype=np.int64)
-    if len(counts.slots) < world_size():
-        total = upload(slots, bias.place)
-        dist.all_reduce(total)
-        slots = read(total)
-    bias.set_value(bias + paddle.to_tensor(rate * np.sign(slots.mean() - slots), bias.dtype))
+def sum_over(ranks: Group, tally: paddle.Tensor) -> None:
+    """In place, and in the order of the current stream: the host does not wait for a GPU."""
+    dist.stream.all_reduce(tally, group=ranks, use_calc_stream=ranks.backend == "NCCL")
+
+
+@contextmanager
+def before_sum(
+    ranks: Group, expert_group: Group | None, always_check: bool, num_experts: int
+) -> Iterator[None]:
+    """For a layer's work before `sum_over`. If it raises on one rank, the others do not wait.
+
+    Where the host may read, they raise too. Otherwise this rank adds a tally of no tokens.
+    """
+    checks = (always_check or ranks.backend == "GLOO") and not is_capturing()
+    if checks and expert_group and expert_group.ranks == ranks.ranks:
+        yield  # the dispatcher raises on all of them
+        return
+    try:
+        yield
+    except Exception as error:
+        if checks:
+            agreement.refuse(ranks, error)
+        if not is_capturing():
+            sum_over(ranks, zeros([2, num_experts + 1], paddle.int64, collectives.place_of(ranks)))
+        raise
+    if checks:
+        agreement.on_every_rank(ranks, "aux_loss_global", lambda: None)
+
+
+def update_selection_bias(
+    bias: Any, find_choices: Callable[[], list[int]], rate: float, ranks: Group | None, name: str
+) -> None:
+    """Raise by `rate` the bias of each expert that `ranks` chose less often than the mean, and
+    lower that of each that they chose more often. If `find_choices` raises on one rank, all do."""
+    call = f"update_selection_bias {name}".strip()
+    slots = np.sum(agreement.on_every_rank(ranks, call, find_choices), axis=0)
+    change = rate * np.sign(slots.sum() - len(slots) * slots)
+    with without_amp():
+        bias.set_value(bias + paddle.to_tensor(change, bias.dtype, bias.place))

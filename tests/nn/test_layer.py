@@ -265,5 +265,3 @@ def test_bad_input_is_named(rng):
         layer(paddle.zeros([3, 5]))
     with pytest.raises(TypeError, match="x is of type ndarray"):
         layer(draw(rng, 3))
-    with pytest.raises(ValueError, match="seq_lens needs expert_choice"):
-        layer(tensor(draw(rng, 1, 3)), [2])

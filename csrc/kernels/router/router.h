@@ -81,6 +81,14 @@ void BalancingLoss(const CudaContext& ctx, const Routing& args);
 void TopKGrad(const CpuContext& ctx, const TopKGradArgs& args);
 void TopKGrad(const CudaContext& ctx, const TopKGradArgs& args);
 
+// Those of balancing.h.
+struct PaddingArgs;
+struct CountArgs;
+struct LimitArgs;
+struct LossesArgs;
+struct LossesGradArgs;
+struct ScaleArgs;
+
 }  // namespace pmd::router
 
 namespace pmd {
@@ -91,6 +99,12 @@ struct RouterModule {
   ModuleKernel<router::TopKArgs> top_k;
   ModuleKernel<router::Routing> balancing_loss;
   ModuleKernel<router::TopKGradArgs> top_k_grad;
+  ModuleKernel<router::PaddingArgs> clear_padding;
+  ModuleKernel<router::CountArgs> count_slots;
+  ModuleKernel<router::LimitArgs> limit_slots;
+  ModuleKernel<router::LossesArgs> losses;
+  ModuleKernel<router::LossesGradArgs> losses_grad;
+  ModuleKernel<router::ScaleArgs> fill_scaled;
 };
 PMD_DECLARE_MODULE(router, RouterModule);
 

@@ -72,6 +72,7 @@ struct TokenLogits {
   Floats logits;
   int64_t first;
 
+  PMD_HOST_DEVICE TokenLogits(Floats all, int64_t start) : logits(all), first(start) {}
   PMD_HOST_DEVICE TokenLogits(const Routing& args, int64_t token)
       : logits(args.logits), first(token * args.num_experts) {}
   PMD_HOST_DEVICE Sum operator()(int expert) const { return logits.Load<Sum>(first + expert); }

@@ -8,10 +8,6 @@ namespace {
 constexpr int kMaxWarps = 4;
 constexpr int kMaxHeld = 16;  // keys in a lane's registers. More experts go to shared memory.
 
-__device__ __forceinline__ int64_t TokenOfWarp() {
-  return int64_t{blockIdx.x} * (blockDim.x / kWarpSize) + threadIdx.x / kWarpSize;
-}
-
 template <typename Sum, int kHeld>
 __global__ void TopKKernel(TopKArgs args, int num_cells) {
   const int64_t token = TokenOfWarp();

@@ -1,38 +1,16 @@
-// A warp as the team of top_k.h, and the shared memory that it works in.
+// A warp for each token, and the shared memory that it works in.
 #pragma once
 
 #include "kernels/common/launch.cuh"
 #include "kernels/common/ptx.cuh"
+#include "kernels/common/warp.cuh"
 
 namespace pmd::router {
 
-struct Warp {
-  static constexpr int kSize = kWarpSize;
-  int lane;
-
-  template <typename T>
-  __device__ T Total(T value) const {
-#pragma unroll
-    for (int step = kSize / 2; step > 0; step /= 2) {
-      value += __shfl_xor_sync(kAllLanes, value, step);
-    }
-    return value;
-  }
-  template <typename T>
-  __device__ T Largest(T value) const {
-#pragma unroll
-    for (int step = kSize / 2; step > 0; step /= 2) {
-      value = Max(value, __shfl_xor_sync(kAllLanes, value, step));
-    }
-    return value;
-  }
-#if __CUDA_ARCH__ >= 800
-  __device__ uint32_t Largest(uint32_t value) const { return __reduce_max_sync(kAllLanes, value); }
-#endif
-  __device__ void Sync() const { __syncwarp(); }
-};
-
-__device__ __forceinline__ Warp ThisWarp() { return {static_cast<int>(threadIdx.x % kWarpSize)}; }
+// For a kernel in which each warp takes one token.
+__device__ __forceinline__ int64_t TokenOfWarp() {
+  return int64_t{blockIdx.x} * (blockDim.x / kWarpSize) + threadIdx.x / kWarpSize;
+}
 
 // The block's dynamic shared memory.
 template <typename T>
