@@ -99,7 +99,7 @@ def time_collective(
 
     def plans() -> list[tuple[exchange.Plan, exchange.Payload]]:
         requests = (Request(x, None, ids, placement, weights) for x, ids, weights in inputs)
-        return [one.plan(one.x.place, host_reads=False) for one in requests]
+        return [one.plan(one.x.place, r, host_reads=False) for r, one in enumerate(requests)]
 
     words = np.concatenate([plan.header.numpy() for plan, _ in plans()])
     headers, gathered = Headers(words, placement), paddle.to_tensor(words)

@@ -13,7 +13,7 @@ namespace {
 // others. Invalid ids go into the header, so the host reads nothing here.
 Tensors Plan(const Tensor& x, const Tensor& scale, const Tensor& expert_idx, const Tensor& weights,
              const Tensor& priority, const Tensor& homes, int64_t num_experts, int64_t num_ranks,
-             int64_t capacity, const std::vector<int>& fields, bool host_reads) {
+             int64_t rank, int64_t capacity, const std::vector<int>& fields, bool host_reads) {
   const Device device(x, "x");
   device.RequireHere(priority, "priority");
   const Slots slots = RequireDispatchInputs(device, x, scale, expert_idx, weights);
@@ -23,6 +23,8 @@ Tensors Plan(const Tensor& x, const Tensor& scale, const Tensor& expert_idx, con
   RequireRange(fields.size(), "the number of header fields", 0, kHeaderFields);
   TokenRanksArgs ranks{slots.ids, nullptr, slots.num_tokens, slots.top_k,
                        PlacementOf(device, homes, num_experts, num_ranks)};
+  RequireRange(rank, "rank", 0, num_ranks - 1);
+  ranks.rank = rank;
 
   const Tensor header = device.Empty({HeaderWords(num_ranks)}), num_dropped = device.Empty({1});
   const Tensor slot_homes = device.Empty({slots.num_tokens, slots.top_k});
@@ -40,7 +42,9 @@ Tensors Plan(const Tensor& x, const Tensor& scale, const Tensor& expert_idx, con
           "a CUDA graph cannot capture an exchange by collectives; use transport=\"peer\"");
     }
     by_expert.row_map = ctx.template Scratch<int32_t>(slots.size());
-    if (priorities) by_expert.offsets = ctx.template Scratch<int32_t>(num_experts + 1);
+    if (priorities || ranks.placement.starts) {
+      ranks.offsets = by_expert.offsets = ctx.template Scratch<int32_t>(num_experts + 1);
+    }
     Digest(ctx, by_expert);
     if (priorities) ApplyPriority(ctx, by_expert, priorities);
     ranks.row_map = by_expert.row_map;
@@ -63,17 +67,48 @@ Tensors Pack(const Tensor& x, const Tensor& scale, const Tensor& slot_homes, con
   return {tokens};
 }
 
+// A level of an exchange in two. It is the end of Plan(), with runs of ranks in place of ranks.
+Tensors FanOut(const Tensor& tokens, const Tensor& x, const Tensor& scale, const Tensor& slot_homes,
+               const Tensor& weights, int64_t first_rank, int64_t run, int64_t num_runs) {
+  const Device device(x, "x");
+  const Wire wire(device, x, scale, slot_homes, weights);
+  const Slots slots = SlotsOf(slot_homes);
+  RequireRange(num_runs, "the number of runs", 1, kMaxRanks);
+  RequireRange(run, "the length of a run", 1, kMaxRanks / num_runs);
+  RequireRange(first_rank, "the first rank", 0, kMaxRanks);
+  RunsArgs args{DataOf<char>(slot_homes), RowBytes(slot_homes), slots.num_tokens, slots.top_k};
+  args.first_rank = first_rank, args.run = run, args.num_runs = num_runs;
+  if (tokens.defined()) {
+    device.RequireHere(tokens, "wire");
+    args.num_tokens = wire.Count(tokens);
+    args.homes = Advanced(DataOf<char>(tokens), wire.homes_at), args.stride = wire.stride;
+  }
+  const int64_t num_slots = args.num_tokens * args.top_k;
+  RequireRange(num_slots, "the number of relayed slots", 0, kMaxRows);
+  TokenRanksArgs ranks{
+      {}, nullptr, args.num_tokens, args.top_k, {nullptr, args.num_runs, args.num_runs}};
+  const Tensor send_map = device.Empty({args.num_tokens, ranks.MaxRanks()});
+  const Tensor targets = device.Empty({send_map.numel()}), counts = device.Empty({num_runs});
+  device.Run([&](auto ctx) {
+    ranks.row_map = args.runs = ctx.template Scratch<int32_t>(num_slots);
+    ranks.ids = {args.runs};
+    ranks.slot_homes = ctx.template Scratch<int32_t>(num_slots);
+    RunsOfHomes(ctx, args);
+    DigestRanks(ctx, ranks, DataOf<int32_t>(counts), DataOf<int32_t>(send_map),
+                DataOf<int32_t>(targets));
+  });
+  return {send_map, targets, counts};
+}
+
 Tensors Unpack(const Tensor& tokens, const Tensor& x, const Tensor& scale, const Tensor& slot_homes,
                const Tensor& weights, const Tensor& headers, const Tensor& homes,
                int64_t num_experts, int64_t num_ranks, int64_t rank, int64_t num_local_experts,
                int64_t padding_alignment, int64_t num_rows) {
   const Device device(tokens, "wire");
   const Wire wire(device, x, scale, slot_homes, weights);
-  RequireDtype(tokens, "wire", {DataType::UINT8});
-  const int64_t num_tokens = RequireShape(tokens, "wire", "[R, bytes]", {kAny, wire.stride})[0];
   const Arrival arrival(device, wire, headers,
                         {PlacementOf(device, homes, num_experts, num_ranks), rank,
-                         num_local_experts, padding_alignment, num_tokens, num_rows});
+                         num_local_experts, padding_alignment, wire.Count(tokens), num_rows});
   device.Run([&](auto ctx) { arrival.Unpack(ctx, DataOf<char>(tokens)); });
   return arrival.Results();
 }
@@ -105,6 +140,7 @@ Tensors CheckSum(const Tensor& y, const Tensor& scale, const Tensor& row_map, co
 const bool registered = [] {
   Procedures()["exchange_plan"] = AsDirectKernel(Plan);
   Procedures()["exchange_pack"] = AsDirectKernel(Pack);
+  Procedures()["exchange_fan_out"] = AsDirectKernel(FanOut);
   Procedures()["exchange_unpack"] = AsDirectKernel(Unpack);
   Procedures()["check_send"] = AsDirectKernel(CheckSend);
   Procedures()["check_sum"] = AsDirectKernel(CheckSum);

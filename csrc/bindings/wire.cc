@@ -18,7 +18,13 @@ Wire::Wire(const Device& device, const Tensor& x, const Tensor& scale, const Ten
   homes_at = scale_at + RowBytes(scale);
   weights_at = RoundUp(homes_at + RowBytes(slot_homes), 8);
   // Tokens are aligned to the GPU's 32-byte memory sectors, and long ones to its cache lines.
-  stride = RoundUp(weights_at + weights_bytes, weights_at < 2048 ? 32 : 128);
+  // Float8 is chosen to spare the link, so it gets the lesser padding.
+  stride = RoundUp(weights_at + weights_bytes, weights_at < 2048 || scale.defined() ? 32 : 128);
+}
+
+int64_t Wire::Count(const Tensor& tokens) const {
+  RequireDtype(tokens, "wire", {DataType::UINT8});
+  return RequireShape(tokens, "wire", "[R, bytes]", {kAny, stride})[0];
 }
 
 ScatterArgs Wire::Packing(const RowMap& map, char* wire) const {

@@ -21,6 +21,9 @@ struct Wire {
   Wire(const Device& device, const Tensor& x, const Tensor& scale, const Tensor& slot_homes,
        const Tensor& weights);
 
+  // The tokens in a buffer of this format.
+  int64_t Count(const Tensor& tokens) const;
+
   // From this rank's tokens to rows at `wire`.
   ScatterArgs Packing(const RowMap& map, char* wire) const;
   // From the tokens at `wire` to the rows of `y` and `y_scale`.

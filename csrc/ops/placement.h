@@ -6,7 +6,8 @@
 
 namespace pmd {
 
-// Without `homes`, each rank owns an equal run of the experts.
+// Without `homes`, each rank owns an equal run of the experts. With copies, the table has the
+// experts' starts first.
 inline Placement PlacementOf(const Device& device, const Tensor& homes, int64_t num_experts,
                              int64_t num_ranks) {
   RequireRange(num_experts, "num_experts", 1, kMaxExperts);
@@ -14,6 +15,11 @@ inline Placement PlacementOf(const Device& device, const Tensor& homes, int64_t 
   if (homes.defined()) {
     device.RequireHere(homes, "the placement");
     RequireDtype(homes, "the placement", {DataType::INT32});
+    if (homes.numel() > 2 * num_experts + 1) {
+      const int32_t* starts = DataOf<int32_t>(homes);
+      const int experts = num_experts, copies = Min(homes.numel(), kMaxRows) - experts - 1;
+      return {starts + experts + 1, experts, static_cast<int>(num_ranks), starts, copies};
+    }
     RequireShape(homes, "the placement", "[E]", {num_experts});
   } else {
     PMD_REQUIRE(num_experts % num_ranks == 0, "num_experts is ", num_experts,

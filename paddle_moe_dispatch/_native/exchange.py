@@ -67,19 +67,29 @@ def plan(
     *,
     num_experts: int,
     num_ranks: int,
+    rank: int,
     capacity: int,
     terms: list[int],
     host_reads: bool,
 ) -> Plan:
     """`terms` begin the header. With `host_reads`, this raises while a CUDA graph is captured."""
     inputs = (x, scale, expert_idx, weights, priority, homes)
-    options = (num_experts, num_ranks, capacity, terms, host_reads)
+    options = (num_experts, num_ranks, rank, capacity, terms, host_reads)
     return Plan(*FUNCTIONS["exchange_plan"](*inputs, *options))
 
 
 def pack(payload: Payload, send_map: Tensor, num_rows: int) -> Tensor:
     """The send buffer, as bytes."""
     return FUNCTIONS["exchange_pack"](*payload, send_map, num_rows)[0]
+
+
+def fan_out(
+    wire: MaybeTensor, like: Payload, first_rank: int, run: int, num_runs: int
+) -> list[Tensor]:
+    """Sort tokens by the runs of ranks that they go to, from `first_rank` on. The tokens are those
+    on `wire`, or else `like`'s own. Gives a `Plan`'s `send_map` and `send_ranks` with runs in place
+    of ranks, and each run's count."""
+    return FUNCTIONS["exchange_fan_out"](wire, *like, first_rank, run, num_runs)
 
 
 def unpack(

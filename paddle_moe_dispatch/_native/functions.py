@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -26,10 +27,23 @@ def call(name: str, *arguments: Any) -> list[paddle.Tensor]:
     return append_operator(name, arguments)
 
 
+# The SMs that persistent kernels leave to a transfer that runs beside them.
+_SPARE_SMS = int(os.environ.get("PADDLE_MOE_DISPATCH_SPARE_SMS", "16"))
+
+
+@functools.cache
+def _settings() -> ctypes.CDLL:
+    return ctypes.CDLL(str(LIBRARY))
+
+
+def leave_room_for_transfers(leaves: bool) -> None:
+    _settings().pmd_set_spare_sms(_SPARE_SMS * leaves)
+
+
 def force_plain_kernels(forced: bool) -> None:
     """Make Hopper and later GPUs run the code that older ones do."""
     if paddle.is_compiled_with_cuda():
-        ctypes.CDLL(str(LIBRARY)).pmd_force_plain_kernels(int(forced))
+        _settings().pmd_force_plain_kernels(int(forced))
 
 
 if os.environ.get("PADDLE_MOE_DISPATCH_PLAIN") == "1":

@@ -99,3 +99,18 @@ def readable(tensor: paddle.Tensor, place: Any) -> paddle.Tensor:
 def all_readable(tensors: Sequence[paddle.Tensor | None]) -> list[paddle.Tensor | None]:
     place = place_for(tensors)
     return [None if one is None else readable(one, place) for one in tensors]
+
+
+def dense(values: Sequence[Any]) -> list[Any]:
+    """Its tensors as a kernel reads them without a copy, but with their history."""
+    place = place_for([one for one in values if isinstance(one, paddle.Tensor)])
+
+    def one_dense(value: Any) -> Any:
+        if not isinstance(value, paddle.Tensor) or not value.is_dense():
+            return value
+        if value.stop_gradient:
+            return readable(value, place)
+        with without_amp():
+            return value if value.is_contiguous() else value.clone().contiguous()
+
+    return list(map(one_dense, values))

@@ -7,9 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from .._arguments import can_have_gradient, paired
 from .._native import exchange
 from .._native.ops import MaybeTensor
@@ -17,28 +14,44 @@ from .._native.tensors import empty, zeros
 from .._paddle import is_capturing, paddle
 from .._paddle.tracing import eager_only
 from ..comm.groups import Group
-from ..ops.shapes import reshape
-from .autograd import Tie, record_exchange
+from ..ops.shapes import reshape, unflatten
+from .autograd import Exchange, Result, Tie
 from .guard import Guard
-from .handle import Counts, Dispatched, Handle
+from .handle import Counts, Dispatched, Handle, counts_of
 from .header import COMBINE, SEND, Headers, Terms, dtype_code, row_terms
+from .pending import InFlight, Pending
+from .placement import Placement
 from .request import Request
 from .transports.base import Path, Summands, Transport
+
+Named = dict[str, paddle.Tensor]
 
 
 class AcrossRanks:
     def __init__(self, group: Group | None, transport: Transport, always_check: bool) -> None:
         self.transport, self.guard = transport, Guard(group, transport, always_check)
+        self.group = group
         self._rank: int = group.rank if group else 0
 
     @eager_only
-    def dispatch(self, request: Request, owner: object, leading_shape: list[Any]) -> Dispatched:
+    def run(self, start: Callable[[], Exchange[Result]]) -> Result:
+        """`start` is one of the three calls below, with its arguments."""
         _require_eager()
+        return start().complete()
+
+    @eager_only
+    def run_async(self, start: Callable[[], Exchange[Result]]) -> Pending[Result]:
+        _require_eager()
+        return InFlight(start, self.transport.place)
+
+    def dispatch(
+        self, request: Request, owner: object, leading_shape: list[Any]
+    ) -> Exchange[Dispatched]:
         try:
-            pending = self.transport.dispatch(request)
+            move = self.transport.prepare(request)
         except Exception as error:
             self.guard.refuse(error, along_route=False)
-        arrival = pending.wait()
+        arrival = move()
         came, headers = arrival.unpacked, arrival.headers
         if headers is None and self.guard.is_checking():
             arrival.read_headers()  # raises now, since a rank that refused joins no later check
@@ -49,37 +62,39 @@ class AcrossRanks:
             wanted["rows"] = request.x
         if request.weights is not None and (headers is None or headers.weights_need_grad):
             wanted["weights"] = request.weights
-        results = {"rows": came.rows, "weights": came.weights}
-        results, tie = self._record_sending(arrival.path, wanted, results)
-        handle = Handle(
-            *(owner, self._rank, leading_shape, arrival.path),
-            tokens_per_expert=came.tokens_per_expert,
-            num_dropped=arrival.num_dropped,
-            weights=None if request.weights is None else results["weights"],
-            read_counts=partial(_counts, arrival.read_headers, request.placement.owners),
-            recv_counts=came.recv_counts,
-            tie=tie,
-            weights_tie=tie,
-        )
-        return _dispatched(results["rows"], came.scales, request.scale, handle)
 
-    @eager_only
+        def finish(results: Named, tie: Tie | None) -> Dispatched:
+            handle = Handle(
+                *(owner, self._rank, leading_shape, arrival.path),
+                tokens_per_expert=came.tokens_per_expert,
+                num_dropped=arrival.num_dropped,
+                weights=None if request.weights is None else results["weights"],
+                read_counts=partial(_counts, arrival.read_headers, request.placement),
+                recv_counts=came.recv_counts,
+                tie=tie,
+                weights_tie=tie,
+            )
+            return _dispatched(results["rows"], came.scales, request.scale, handle)
+
+        results = {"rows": came.rows, "weights": came.weights}
+        return self._sending(arrival.path, wanted, results, finish)
+
     def send(
         self, x: paddle.Tensor, scale: paddle.Tensor | None, handle: Handle, name: str
-    ) -> Dispatched:
+    ) -> Exchange[Dispatched]:
         def find_terms() -> Terms:
             exchange.check_send(x, scale, handle.path.expert_offsets)
             return row_terms(SEND, name, x, scale)._replace(route=handle.path.checksum)
 
-        _require_eager()
-        self.guard.check(find_terms)
-        rows, scales = self.transport.send(handle.path, x.detach(), scale).wait()
-        wanted = {"rows": x} if can_have_gradient(x) else {}
-        results, tie = self._record_sending(handle.path, wanted, {"rows": rows})
-        return _dispatched(results["rows"], scales, scale, replace(handle, tie=tie))
+        def finish(results: Named, tie: Tie | None) -> Dispatched:
+            return _dispatched(results["rows"], scales, scale, replace(handle, tie=tie))
 
-    @eager_only
-    def combine(self, summands: Summands, handle: Handle, name: str) -> paddle.Tensor:
+        self.guard.check(find_terms)
+        rows, scales = self.transport.send(handle.path, x.detach(), scale)
+        wanted = {"rows": x} if can_have_gradient(x) else {}
+        return self._sending(handle.path, wanted, {"rows": rows}, finish)
+
+    def combine(self, summands: Summands, handle: Handle, name: str) -> Exchange[paddle.Tensor]:
         path, transport = handle.path, self.transport
         rows, scale, weights, float8_format = summands
 
@@ -88,32 +103,32 @@ class AcrossRanks:
             sums = dtype_code(rows.dtype if can_have_gradient(rows) else paddle.bfloat16)
             return row_terms(COMBINE, name, rows, None)._replace(dtype=sums, route=path.checksum)
 
-        _require_eager()
         self.guard.check(find_terms)
         detached = None if weights is None else weights.detach()
-        out = transport.collect(
-            path, Summands(rows.detach(), scale, detached, float8_format)
-        ).wait()
-        if not paddle.is_grad_enabled():
-            return out
+        out = transport.collect(path, Summands(rows.detach(), scale, detached, float8_format))
         like = (list(out.shape), out.dtype, out.place)
 
         def backward(grads: Sequence[MaybeTensor], saved: Sequence[MaybeTensor]) -> list[Any]:
             self.guard.check_backward(path.checksum)
             grad = zeros(*like) if grads[0] is None else grads[0]
             weighted = Summands(saved[0], saved[1], saved[2], float8_format) if saved else None
-            return transport.send_gradient(path, grad, weighted).wait()
+            return transport.send_gradient(path, grad, weighted)
 
         # Only a weighted sum keeps its rows for the backward pass.
         inputs, saved = ([rows], ()) if weights is None else ([rows, weights], summands[:3])
-        return record_exchange(inputs, [out], backward, saved, after=handle.tie)[0][0]
+        shape = handle.leading_shape
+        return Exchange(
+            inputs, [out], backward, lambda outs, _: unflatten(outs[0], shape), saved, handle.tie
+        )
 
-    def _record_sending(
-        self, path: Path, inputs: dict[str, paddle.Tensor], results: dict[str, paddle.Tensor]
-    ) -> tuple[dict[str, paddle.Tensor], Tie | None]:
-        """Give each result that `inputs` names its history. Sending's transpose is collecting."""
-        if not inputs or not paddle.is_grad_enabled():
-            return results, None
+    def _sending(
+        self,
+        path: Path,
+        inputs: Named,
+        results: Named,
+        finish: Callable[[Named, Tie | None], Dispatched],
+    ) -> Exchange[Dispatched]:
+        """Each result that `inputs` names gets a history. Sending's transpose is collecting."""
         transport, place = self.transport, path.expert_offsets.place
         likes = [
             (name, list(one.shape), results[name].shape[1], one.dtype)
@@ -121,7 +136,8 @@ class AcrossRanks:
         ]
 
         def backward(grads: Sequence[MaybeTensor], _: Sequence[MaybeTensor]) -> list[Any]:
-            self.guard.check_backward(path.checksum)
+            if likes:
+                self.guard.check_backward(path.checksum)
             found = []
             for grad, (name, shape, columns, dtype) in zip(grads, likes):
                 if grad is None:  # this rank adds nothing, but the others wait for it
@@ -129,13 +145,15 @@ class AcrossRanks:
                     sums = transport.collect(no_rows, Summands(empty([0, columns], dtype, place)))
                 else:
                     sums = transport.collect(path, Summands(grad), per_token=name == "weights")
-                found.append(reshape(sums.wait(), shape))
+                found.append(reshape(sums, shape))
             return found
 
-        recorded, tie = record_exchange(
-            list(inputs.values()), [results[name] for name in inputs], backward
+        return Exchange(
+            list(inputs.values()),
+            [results[name] for name in inputs],
+            backward,
+            lambda recorded, tie: finish(results | dict(zip(inputs, recorded)), tie),
         )
-        return results | dict(zip(inputs, recorded)), tie
 
 
 def _require_eager() -> None:
@@ -146,9 +164,9 @@ def _require_eager() -> None:
         )
 
 
-def _counts(read_headers: Callable[[], Headers], owners: NDArray[np.int64]) -> Counts:
+def _counts(read_headers: Callable[[], Headers], placement: Placement) -> Counts:
     headers = read_headers()
-    return Counts(headers.slots.copy(), headers.dropped.copy(), owners)
+    return counts_of(headers.slots.copy(), headers.dropped.copy(), placement)
 
 
 def _dispatched(

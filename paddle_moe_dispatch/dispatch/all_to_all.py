@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import cast
 
 from .. import _arguments as check
@@ -55,7 +56,7 @@ def moe_a2a_dispatch(
             across.guard.refuse(error, along_route=False)
         raise
     if across and placement:
-        sent = across.dispatch(Request(rows, scale, ids, placement), None, [])
+        sent = across.run(partial(across.dispatch, Request(rows, scale, ids, placement), None, []))
         return cast(SameRows, sent.tokens), sent.recv_counts
     y, y_scale, counts, _ = ops.digest_permute(rows, scale, ids, count)
     return cast(SameRows, check.paired(y, y_scale, scale)), counts

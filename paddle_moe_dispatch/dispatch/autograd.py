@@ -6,14 +6,18 @@ idle rank join the earlier one's backward pass, though its experts never touched
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from .._native.autograd import Backward, is_freed, record
 from .._native.tensors import empty
 from .._paddle import Tensor as Tie
 from .._paddle import paddle
+
+Result = TypeVar("Result")
 
 # Inside `one_backward_pass`, a list that holds the latest exchange's tie.
 _chain: ContextVar[list[Tie] | None] = ContextVar("chain", default=None)
@@ -47,16 +51,39 @@ def one_backward_pass() -> Iterator[None]:
         _chain.reset(previous)
 
 
+@dataclass
+class Exchange(Generic[Result]):
+    """An exchange whose rows have been queued, and whose results have no history yet."""
+
+    inputs: list[paddle.Tensor]  # those that have a gradient on any rank
+    results: list[paddle.Tensor]
+    backward: Backward
+    finish: Callable[[list[paddle.Tensor], Tie | None], Result]  # from the results with history
+    saved: Sequence[paddle.Tensor | None] = ()
+    after: Tie | None = None
+
+    def complete(self) -> Result:
+        if not (self.inputs and paddle.is_grad_enabled()):
+            return self.finish(self.results, None)
+        place = self.results[0].place
+        return self.finish(
+            *record_exchange(
+                self.inputs, self.results, place, self.backward, self.saved, [self.after]
+            )
+        )
+
+
 def record_exchange(
     inputs: Sequence[paddle.Tensor],
     results: Sequence[paddle.Tensor],
+    place: Any,
     backward: Backward,
     saved: Sequence[paddle.Tensor | None] = (),
-    after: Tie | None = None,
+    after: Sequence[Tie | None] = (),
 ) -> tuple[list[paddle.Tensor], Tie]:
     """`record`, for a step whose `backward` the other ranks wait for, even if no gradient came."""
-    chain, dummy = _chain.get(), empty([1], paddle.float32, results[0].place)
-    ties = {id(tie): tie for tie in (after, *(chain or [])) if tie is not None}
+    chain, dummy = _chain.get(), empty([1], paddle.float32, place)
+    ties = {id(tie): tie for tie in (*after, *(chain or [])) if tie is not None}
     *recorded, tie = record(
         [*inputs, *(one for one in ties.values() if not is_freed(one))],
         [*results, dummy],

@@ -5,25 +5,30 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
+from functools import partial
 from typing import Any, NoReturn
 
 from .. import _arguments as check
 from .._arguments import Rows
+from .._native.tensors import dense
 from .._paddle import paddle
 from .._paddle.tracing import untraced
 from ..comm import agreement
 from ..comm.groups import Group, resolve
 from ..ops.permutation import float8_attribute, sum_rows
-from ..ops.shapes import flatten, reshape, shape_of
+from ..ops.shapes import flatten, shape_of, unflatten
 from . import one_rank
 from .across_ranks import AcrossRanks
 from .handle import Dispatched, Handle
-from .placement import Placement
+from .nodes import Traffic, node_size, traffic_of
+from .pending import Pending
+from .placement import Holders, Placement
 from .request import Request
 from .transports.base import Summands
 from .transports.collective import CollectiveTransport
 from .transports.peer import PeerTransport
 from .transports.peer_channel import PeerOptions, options_of
+from .transports.two_level import TwoLevelTransport
 
 PEER_OPTIONS = tuple(field.name for field in fields(PeerOptions))
 
@@ -38,7 +43,8 @@ class Dispatcher:
         num_experts: E, at most 4,096.
         group: the ranks. None is the default group, or a single rank if none was started.
         padding_alignment: each expert's rows are rounded up to a multiple of this.
-        placement: the rank of each expert. By default rank r owns `[r * E / W, (r + 1) * E / W)`.
+        placement: the rank of each expert, or a list of ranks that each hold a copy of it and share
+            its slots evenly. By default rank r owns `[r * E / W, (r + 1) * E / W)`.
         transport: `"collective"`, or `"peer"` for the GPUs of one host. That writes into the other
             GPUs' memory and has the host read nothing, so N is fixed, rows past
             `expert_offsets[-1]` are unspecified, and `sent.check()` reports errors. All ranks must
@@ -47,17 +53,20 @@ class Dispatcher:
             raises on all ranks. On a GPU each check makes the host wait, so by default only the
             first eight calls of `combine` and `dispatch(handle=)` have one, and none with `"peer"`.
             On the CPU, every call has one.
+        ranks_per_node: send a token to each other node once, where a node is a run of this many
+            ranks, and each node's sum back once. `"auto"` goes by the ranks' hosts.
         **options: for `"peer"`, the fields of `PeerOptions`. It needs `max_tokens`.
 
     Attributes:
         num_experts: E.
         num_ranks: W.
         rank: this rank, in the group.
-        placement: the rank of each expert.
+        placement: the rank of each expert, or the ranks of its copies.
         local_experts: the ids of this rank's experts, ascending.
         padding_alignment: as given.
         name: a text that you may set, at first empty. Ranks that call Dispatchers of different
             names raise.
+        num_parts: in how many dispatches you send one batch, at first 1. Ranks that differ raise.
 
     Examples:
         >>> import paddle, paddle_moe_dispatch as pmd
@@ -70,15 +79,19 @@ class Dispatcher:
         [[3.0], [8.0]]
     """
 
+    num_parts = 1
+    _levels = 0  # the size of a node, if rows cross in two levels
+
     def __init__(
         self,
         num_experts: int,
         group: Group | None = None,
         padding_alignment: int = 1,
-        placement: Sequence[int] | None = None,
+        placement: Sequence[Holders] | None = None,
         transport: str = "collective",
         *,
         always_check: bool = False,
+        ranks_per_node: int | str | None = None,
         **options: Any,
     ) -> None:
         check.one_of(transport, "transport", "collective", "peer")
@@ -92,19 +105,28 @@ class Dispatcher:
             self.padding_alignment = check.integer(padding_alignment, "padding_alignment", 1)
             self._placement = Placement(num_experts, self.num_ranks, placement)
             always_check = check.flag(always_check, "always_check")
+            self._node_size = node_size(ranks, ranks_per_node)
+            if transport == "peer" and (self._node_size or self.num_ranks) < self.num_ranks:
+                raise ValueError(
+                    f"ranks_per_node is {self._node_size}, but transport='peer' serves one node;"
+                    " use 'collective'"
+                )
             peer_options = options_of(ranks, options) if transport == "peer" else None
         except Exception as error:
             if ranks and transport == "peer":  # the other ranks are waiting to connect
                 agreement.refuse(ranks, error)
             raise
         self.num_experts = self._placement.num_experts
-        self.placement: list[int] = self._placement.owners.tolist()
+        self.placement: list[Any] = self._placement.as_list()
         self.local_experts: list[int] = self._placement.experts_of(self.rank).tolist()
         self.name = ""
         self._ranks: AcrossRanks | None = None
         if peer_options:
             peer = PeerTransport(ranks, self._placement, peer_options)
             self._ranks = AcrossRanks(ranks, peer, always_check)
+        elif ranks and 1 < (size := self._node_size or 1) < self.num_ranks:
+            self._levels = size
+            self._ranks = AcrossRanks(ranks, TwoLevelTransport(ranks, size), always_check)
         elif ranks:
             self._ranks = AcrossRanks(ranks, CollectiveTransport(ranks), always_check)
 
@@ -141,7 +163,50 @@ class Dispatcher:
             What arrived here. Differentiable in `x` and `weights`.
         """
         if handle is not None:
-            return self._send(x, handle, (expert_idx, weights, capacity, priority))
+            rows, scale = self._tokens_along(x, handle, (expert_idx, weights, capacity, priority))
+            if ranks := self._across():
+                return ranks.run(partial(ranks.send, rows, scale, handle, self.name))
+            return one_rank.send(rows, scale, handle)
+        request, shape = self._request(x, expert_idx, weights, capacity, priority)
+        if ranks := self._across():
+            return ranks.run(partial(ranks.dispatch, request, self, shape))
+        return one_rank.dispatch(request, self, shape)
+
+    @untraced
+    def dispatch_async(
+        self,
+        x: Rows,
+        expert_idx: paddle.Tensor | None = None,
+        weights: paddle.Tensor | None = None,
+        *,
+        capacity: int | None = None,
+        priority: paddle.Tensor | None = None,
+        handle: Handle | None = None,
+    ) -> Pending[Dispatched]:
+        """Start a `dispatch` on the communication stream. It raises what that would.
+
+        Args:
+            x, expert_idx, weights, capacity, priority, handle: as for `dispatch`.
+
+        Returns:
+            An object whose `wait()` gives `dispatch`'s result.
+        """
+        if not (ranks := self._across()):
+            sent = self.dispatch(
+                x, expert_idx, weights, capacity=capacity, priority=priority, handle=handle
+            )
+            return Pending(sent)
+        if handle is not None:
+            others = expert_idx, weights, capacity, priority
+            rows, scale = dense(self._tokens_along(x, handle, others))
+            start = partial(ranks.send, rows, scale, handle, self.name)
+            return ranks.run_async(start)
+        request, shape = self._request(x, expert_idx, weights, capacity, priority)
+        return ranks.run_async(partial(ranks.dispatch, Request(*dense(request)), self, shape))
+
+    def _request(
+        self, x: Rows, expert_idx: Any, weights: Any, capacity: Any, priority: Any
+    ) -> tuple[Request, list[Any]]:
         try:
             rows, scale, shape = _flatten_tokens(x)
             request = Request(
@@ -154,12 +219,16 @@ class Dispatcher:
                 check.optional_integer(capacity, "capacity", 0),
                 _flatten(priority, "priority", shape),
                 self.name,
+                self._levels,
+                self.num_parts,
             )
         except Exception as error:
             self._refuse(error, along_route=False)
-        return (self._across() or one_rank).dispatch(request, self, shape)
+        return request, shape
 
-    def _send(self, x: Rows, handle: Handle, others: Sequence[Any]) -> Dispatched:
+    def _tokens_along(
+        self, x: Rows, handle: Handle, others: Sequence[Any]
+    ) -> tuple[paddle.Tensor, paddle.Tensor | None]:
         try:
             if not all(one is None for one in others):
                 raise ValueError("a handle fixes expert_idx, weights, capacity and priority")
@@ -171,9 +240,7 @@ class Dispatcher:
                 )
         except Exception as error:
             self._refuse(error, along_route=True)
-        if ranks := self._across():
-            return ranks.send(rows, scale, handle, self.name)
-        return one_rank.send(rows, scale, handle)
+        return rows, scale
 
     @untraced
     def combine(
@@ -195,29 +262,56 @@ class Dispatcher:
             weights. Across ranks it has `stop_gradient=False` unless under `no_grad`, since
             another rank may need this one to call `backward()`.
         """
+        summands = self._summands(y, handle, weighted, float8_format)
+        if ranks := self._across():
+            return ranks.run(partial(ranks.combine, summands, handle, self.name))
+        out = sum_rows(*summands, handle.path.row_map, handle.path.expert_indices)
+        return unflatten(out, handle.leading_shape)
+
+    @untraced
+    def combine_async(
+        self, y: Rows, handle: Handle, *, weighted: bool = True, float8_format: str | None = None
+    ) -> Pending[paddle.Tensor]:
+        """Start a `combine` on the communication stream. It raises what that would.
+
+        Args:
+            y, handle, weighted, float8_format: as for `combine`.
+
+        Returns:
+            An object whose `wait()` gives `combine`'s result.
+        """
+        if not (ranks := self._across()):
+            return Pending(self.combine(y, handle, weighted=weighted, float8_format=float8_format))
+        summands = Summands(*dense(self._summands(y, handle, weighted, float8_format)))
+        return ranks.run_async(partial(ranks.combine, summands, handle, self.name))
+
+    def _summands(self, y: Rows, handle: Handle, weighted: Any, float8_format: Any) -> Summands:
         try:
             self._require_own(handle)
             rows, scale = check.rows_and_scale(y, "y")
             weights = handle.live_weights() if check.flag(weighted, "weighted") else None
-            float8 = float8_attribute(rows, float8_format)
+            return Summands(rows, scale, weights, float8_attribute(rows, float8_format))
         except Exception as error:
             self._refuse(error, along_route=True)
-        if ranks := self._across():
-            out = ranks.combine(Summands(rows, scale, weights, float8), handle, self.name)
-        else:
-            path = handle.path
-            out = sum_rows(rows, scale, weights, float8, path.row_map, path.expert_indices)
-        shape = handle.leading_shape
-        return out if len(shape) == 1 else reshape(out, [*shape, out.shape[1]])
+
+    @property
+    def traffic(self) -> Traffic | None:
+        """The bytes that this rank has sent so far, `within_node` and `between_nodes`. Without
+        `ranks_per_node`, a node is a host. None with the peer transport."""
+        if not (self._ranks and self._ranks.group):
+            return Traffic(0, 0)
+        by_rank = self._ranks.transport.bytes_sent
+        return None if by_rank is None else traffic_of(self._ranks.group, self._node_size, by_rank)
 
     @contextmanager
-    def guard(self, handle: Handle | None = None) -> Iterator[None]:
+    def guard(self, handle: Handle | Pending[Any] | None = None) -> Iterator[None]:
         """Pass an error in your own code on to the other ranks, which would otherwise wait.
 
         Args:
             handle: None for code that comes before a `dispatch`, such as a router. For code that
                 comes before a `combine` or a `dispatch(handle=)`, such as the experts, that call's
-                handle; the call must then be a checked one (see `always_check`).
+                handle, or the pending dispatch that will give it; the call must then be a checked
+                one (see `always_check`).
 
         Returns:
             A context manager. If the code inside raises, the other ranks raise in that next call,

@@ -14,6 +14,7 @@ from .._native import ops
 from .._native.autograd import is_freed
 from .._paddle import paddle
 from .autograd import Tie
+from .placement import Placement
 from .transports.base import Path
 
 
@@ -25,7 +26,27 @@ class Counts(NamedTuple):
     dropped: NDArray[np.int32]
     """`[W]`: the slots that each source rank dropped for capacity."""
     owners: NDArray[np.int64]
-    """`[E]`: the rank of each expert."""
+    """`[E]`: the rank of each expert, or the first of those that hold a copy of it."""
+
+    def by_copy(self) -> tuple[NDArray[np.intp], NDArray[np.int64], NDArray[np.int64]]:
+        """The expert, the rank and the slots of each copy. Most experts have one."""
+        return np.arange(len(self.owners)), self.owners, self.slots.sum(axis=0, dtype=np.int64)
+
+
+class _CountsWithCopies(Counts):
+    placement: Placement
+
+    def by_copy(self) -> tuple[NDArray[np.intp], NDArray[np.int64], NDArray[np.int64]]:
+        shares = self.placement.share(self.slots).sum(axis=0, dtype=np.int64)
+        return self.placement.experts, self.placement.ranks, shares
+
+
+def counts_of(slots: NDArray[np.int32], dropped: NDArray[np.int32], placement: Placement) -> Counts:
+    if not placement.has_copies:
+        return Counts(slots, dropped, placement.owners)
+    counts = _CountsWithCopies(slots, dropped, placement.owners)
+    counts.placement = placement
+    return counts
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,8 +126,8 @@ class Dispatched:
     @property
     def tokens_per_expert_list(self) -> list[int]:
         """`tokens_per_expert` as Python ints."""
-        slots, _, owners = self.counts
-        return list(slots[:, owners == self.handle.rank].sum(axis=0).tolist())
+        _, ranks, slots = self.counts.by_copy()
+        return list(slots[ranks == self.handle.rank].tolist())
 
     def check(self) -> None:
         """Wait for a peer exchange, and raise what it found on any rank: a refusal, an invalid id,

@@ -43,6 +43,8 @@ class Terms(NamedTuple):
     weights_dtype: int = 0
     placement: int = 0  # a checksum, as is the route
     route: int = 0
+    ranks_per_node: int = 0
+    num_parts: int = 0
     padding_alignment: int = 0
     grad_enabled: int = 0
     x_needs_grad: int = 0
@@ -51,7 +53,7 @@ class Terms(NamedTuple):
 
 
 _AT = Terms(*range(len(Terms._fields)))  # each term's position
-_SHARED = slice(_AT.name, _AT.route + 1)
+_SHARED = slice(_AT.name, _AT.num_parts + 1)
 _MEANINGS = {
     "name": "the layer or Dispatcher that is called",
     "num_experts": "num_experts",
@@ -63,6 +65,8 @@ _MEANINGS = {
     "weights_dtype": "the dtype of weights",
     "placement": "the checksum of placement",
     "route": "the checksum of the handle's route",
+    "ranks_per_node": "ranks_per_node",
+    "num_parts": "overlap_chunks",
 }
 
 DISPATCH, SEND, COMBINE = map(agreement.label, ("dispatch", "dispatch(handle=)", "combine"))
@@ -136,9 +140,11 @@ class Headers:
             )
 
         # All ranks check every rank's size, so that all raise if one is too large.
-        alignments = table[:, _AT.padding_alignment][placement.owners]
-        padded = -(-self.slots.sum(axis=0, dtype=np.int64) // alignments) * alignments
-        self.rows = np.bincount(placement.owners, padded, placement.num_ranks).astype(np.int64)
+        alignments = table[:, _AT.padding_alignment][placement.ranks]
+        padded = (
+            -(-placement.share(self.slots).sum(axis=0, dtype=np.int64) // alignments) * alignments
+        )
+        self.rows = np.bincount(placement.ranks, padded, placement.num_ranks).astype(np.int64)
         slots = self.tokens.sum(axis=0, dtype=np.int64) * table[0, _AT.top_k]
         for counts, what in ((self.rows, "rows"), (slots, "slots")):
             if counts.max() > MAX_ROWS:

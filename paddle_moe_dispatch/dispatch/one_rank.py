@@ -17,7 +17,7 @@ from .transports.base import Path
 
 
 def dispatch(request: Request, owner: object, leading_shape: list[Any]) -> Dispatched:
-    x, scale, ids, placement, weights, alignment, capacity, priority, _ = request
+    x, scale, ids, placement, weights, alignment, capacity, priority = request[:8]
     if paddle.in_dynamic_mode():
         row_map, counts, offsets, indices, num_dropped, on_host, y, y_scale = (
             exchange.dispatch_on_one_rank(

@@ -27,9 +27,11 @@ class Request(NamedTuple):
     padding_alignment: int = 1
     capacity: int = UNSET
     priority: paddle.Tensor | None = None
-    name: str = ""  # the Dispatcher's
+    name: str = ""  # the Dispatcher's, as are the rest
+    ranks_per_node: int = 0  # where rows cross in two levels
+    num_parts: int = 1
 
-    def plan(self, place: Any, *, host_reads: bool) -> tuple[Plan, Payload]:
+    def plan(self, place: Any, rank: int, *, host_reads: bool) -> tuple[Plan, Payload]:
         """This makes every check of the tensors: after it, the rank can no longer refuse."""
         x, placement = readable(self.x, place), self.placement
         if not is_on(x, place):
@@ -38,6 +40,7 @@ class Request(NamedTuple):
             *(x, self.scale, self.expert_idx, self.weights, self.priority, placement.homes(place)),
             num_experts=placement.num_experts,
             num_ranks=placement.num_ranks,
+            rank=rank,
             capacity=self.capacity,
             terms=self._terms(),
             host_reads=host_reads,
@@ -51,6 +54,8 @@ class Request(NamedTuple):
             top_k=width(self.expert_idx),
             weights_dtype=dtype_code(None if weights is None else weights.dtype),
             placement=self.placement.checksum,
+            ranks_per_node=self.ranks_per_node,
+            num_parts=self.num_parts,
             padding_alignment=min(self.padding_alignment, MAX_ROWS),
             grad_enabled=grad_enabled,
             x_needs_grad=grad_enabled and not self.x.stop_gradient,

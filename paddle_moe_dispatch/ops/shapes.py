@@ -54,3 +54,8 @@ def flatten(tensor: paddle.Tensor, num_axes: int) -> paddle.Tensor:
         return reshape(tensor, [0, *tensor.shape[num_axes:]])
     with without_amp():
         return tensor.flatten(0, num_axes - 1)
+
+
+def unflatten(rows: paddle.Tensor, leading: list[Any]) -> paddle.Tensor:
+    """`[T, H]` as `[*leading, H]`."""
+    return rows if len(leading) == 1 else reshape(rows, [*leading, rows.shape[1]])

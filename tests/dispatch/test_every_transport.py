@@ -30,6 +30,29 @@ def scenario_placements(world):
         Case(world, owners=owners, alignment=2).round_trip()
 
 
+def scenario_copies_of_experts(world):
+    everyone = list(range(world.size))
+    for routing, ranked in itertools.product(ref.ROUTINGS, [False, True]):
+        placement = [everyone, 0, everyone[-2:][::-1], [world.size - 1], everyone[::2]]
+        capacity = 4 if ranked else None
+        case = Case(
+            world, owners=placement, routing=routing, alignment=2, capacity=capacity, ranked=ranked
+        )
+        sent, leaves = case.dispatch()
+        case.combine(sent, leaves)
+        experts, ranks, slots = sent.counts.by_copy()
+        assert ranks[experts == 0].tolist() == everyone
+        assert np.ptp(slots[experts == 0]) <= world.size
+
+
+def scenario_started_and_waited_for(world):
+    for frozen in [(), {"x"}, {"weights"}, {"y"}, {"x", "weights"}]:
+        Case(world, overlaps=True).round_trip(frozen=frozen)
+        Case(world, overlaps=True).round_trip(frozen=frozen if world.rank == 0 else ())
+    Case(world, overlaps=True, sizes=[0, *[6] * (world.size - 1)]).round_trip(weighted=False)
+    Case(world, overlaps=True, owners=np.zeros(5, int)).round_trip()
+
+
 def scenario_capacity(world):
     for capacity, ranked in itertools.product([0, 2, 5], [False, True]):
         Case(world, routing="skewed", capacity=capacity, ranked=ranked).round_trip()

@@ -12,6 +12,10 @@ from support.ranks import NCCL, on_ranks
 def scenario_round_trips(world):
     for rng in draws(25):
         capacity = one_of(rng, None, size(rng, 0, 30))
+        placement = [
+            rng.permutation(world.size)[: size(rng, 1, world.size) if has_copies else 1].tolist()
+            for has_copies in [rng.random() < 0.5] * size(rng, 1, 70)
+        ]
         Case(
             SimpleNamespace(**vars(world) | {"rng": rng}),
             top_k=size(rng, 1, 35),
@@ -19,7 +23,11 @@ def scenario_round_trips(world):
             dtype=one_of(rng, *ref.FLOATS),
             hidden=size(rng, 1, 300),
             alignment=size(rng, 1, 20),
-            owners=rng.integers(0, world.size, size(rng, 1, 70)),
+            owners=placement,
+            overlaps=rng.random() < 0.5,
+            ranks_per_node=one_of(
+                rng, *(n for n in range(1, world.size + 1) if world.size % n == 0)
+            ),
             sizes=[size(rng, 0, 40) for _ in range(world.size)],
             weights=rng.random() < 0.7,
             capacity=capacity,
@@ -28,7 +36,7 @@ def scenario_round_trips(world):
         ).round_trip(weighted=rng.random() < 0.7)
 
 
-test_across_ranks = on_ranks(__name__, [("gloo", 3), *NCCL[:1]])
+test_across_ranks = on_ranks(__name__, [("gloo", 3), ("gloo", 4), ("gloo", 6), *NCCL])
 
 
 def test_round_trips_on_one_rank(place):

@@ -52,7 +52,7 @@ CALLS = [
     ("pmd_densify_row_map", [MAP, INDICES], [E]),
     ("pmd_sparsify_row_map", [np.resize(MAP, (T, E)), IDS, Y, ones(N)], [E]),
     ("dispatch_on_one_rank", [X, None, IDS, WEIGHTS, WEIGHTS], [E, 2, 3]),
-    ("exchange_plan", [X, None, IDS, WEIGHTS, None, HOMES], [E, W, -1, [0, E], True]),
+    ("exchange_plan", [X, None, IDS, WEIGHTS, None, HOMES], [E, W, 0, -1, [0, E], True]),
     ("exchange_pack", [X, None, IDS, WEIGHTS, MAP], [N]),
     (
         "exchange_unpack",

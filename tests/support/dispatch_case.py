@@ -24,8 +24,11 @@ class Case:
         ranked=False,
         dispatcher=None,
         layout=tensor,
+        ranks_per_node=None,
+        overlaps=False,
     ):
-        self.layout = layout
+        self.layout, self.ranks_per_node = layout, ranks_per_node
+        self.overlaps = overlaps or getattr(world, "overlaps", False)
         self.world, self.dtype, self.hidden, self.capacity = world, dtype, hidden, capacity
         self.owners = np.arange(3 * world.size) // 3 if owners is None else owners
         num_experts, rng = len(self.owners), world.rng
@@ -37,7 +40,7 @@ class Case:
         self.weights, self.priorities = (draw if wanted else None for wanted in (weights, ranked))
         options = getattr(world, "options", {})
         self.dispatcher = dispatcher or pmd.Dispatcher(
-            num_experts, world.group, alignment, owners, **options
+            num_experts, world.group, alignment, owners, ranks_per_node=ranks_per_node, **options
         )
 
         sources = [
@@ -46,6 +49,12 @@ class Case:
         ]
         self.dropped = [int(source.num_dropped[0]) for source in sources]
         self.kept = [np.where(s.row_map >= 0, ids, -1) for s, ids in zip(sources, self.ids)]
+        self.slots = [
+            np.bincount(ids[ids >= 0], minlength=num_experts).tolist() for ids in self.kept
+        ]
+        # From here on, each copy of an expert counts as an expert.
+        dealt = [ref.deal_to_copies(ids, self.owners, rank) for rank, ids in enumerate(self.kept)]
+        self.kept, self.owners = [ids for ids, _ in dealt], dealt[0][1]
         self.mine = slice(sum(sizes[: world.rank]), sum(sizes[: world.rank + 1]))
         # Each rank's route over all ranks' tokens, end to end.
         self.routes, everyone = [], np.concatenate(self.kept)
@@ -83,7 +92,14 @@ class Case:
 
     def summed(self, by_rank, dtype):
         real = [rows[route.expert_indices >= 0] for rows, route in zip(by_rank, self.routes)]
-        return ref.sum_back(real, self.kept, self.owners, self.world.rank, dtype)
+        return ref.sum_back(
+            real, self.kept, self.owners, self.world.rank, dtype, self.ranks_per_node
+        )
+
+    def call(self, name, *arguments, **options):
+        if self.overlaps:
+            return getattr(self.dispatcher, f"{name}_async")(*arguments, **options).wait()
+        return getattr(self.dispatcher, name)(*arguments, **options)
 
     def dispatch(self, frozen=()):
         rank, route = self.world.rank, self.routes[self.world.rank]
@@ -91,7 +107,8 @@ class Case:
         if self.weights:
             leaves["weights"] = self.layout(self.weights[rank], grad="weights" not in frozen)
         priority = self.layout(self.priorities[rank]) if self.priorities else None
-        sent = self.dispatcher.dispatch(
+        sent = self.call(
+            "dispatch",
             leaves["x"],
             self.layout(self.ids[rank]),
             leaves.get("weights"),
@@ -113,7 +130,7 @@ class Case:
         assert_bits(sent.num_dropped, np.array([self.dropped[rank]], np.int32))
         assert sent.tokens_per_expert_list == route.tokens_per_expert.tolist()
         assert (sent.counts.slots.tolist(), sent.counts.dropped.tolist()) == (
-            slots.tolist(),
+            self.slots,
             self.dropped,
         )
         return sent, {name: leaf for name, leaf in leaves.items() if name not in frozen}
@@ -127,7 +144,7 @@ class Case:
         for y, route in zip(ys, self.routes):
             y[route.expert_indices < 0] = ref.narrow(np.nan, dtype)
         y = self.layout(ys[rank], grad="y" not in frozen)
-        out = self.dispatcher.combine(y, sent.handle, weighted=weighted)
+        out = self.call("combine", y, sent.handle, weighted=weighted)
 
         weights = (
             np.concatenate(self.weights).astype(np.float64) if self.weights and weighted else None

@@ -220,8 +220,9 @@ def all_to_all(x_by_rank, ids_by_rank, owners, rank):
     return np.concatenate(x_by_rank)[starts[slots[:, 1]] + slots[:, 2]], counts[:, owners == rank]
 
 
-def sum_back(rows_by_rank, ids_by_rank, owners, rank, dtype):
-    """The bits that `rank`'s tokens get: summed and rounded on each rank, then in rank order."""
+def sum_back(rows_by_rank, ids_by_rank, owners, rank, dtype, ranks_per_node=None):
+    """The bits that `rank`'s tokens get: summed and rounded on each rank, then in rank order. In
+    two levels they are rounded on each node too."""
     ids = ids_by_rank[rank]
     partial_sums, partial_rows = [], np.full((len(ids), len(rows_by_rank)), -1)
     for owner, rows in enumerate(rows_by_rank):
@@ -231,4 +232,22 @@ def sum_back(rows_by_rank, ids_by_rank, owners, rank, dtype):
         row_map[slots[mine, 2], slots[mine, 3]] = mine
         partial_sums.append(sum_rows(rows, row_map, dtype))
         partial_rows[slots[mine, 2], owner] = owner * len(ids) + slots[mine, 2]
-    return sum_rows(np.concatenate(partial_sums), partial_rows, dtype)
+    sums = np.concatenate(partial_sums)
+    if ranks_per_node:
+        nodes = np.split(partial_rows, len(rows_by_rank) // ranks_per_node, axis=1)
+        sums = np.concatenate([sum_rows(sums, rows, dtype) for rows in nodes])
+        is_used = np.stack([(rows >= 0).any(axis=1) for rows in nodes], axis=1)
+        rows = np.arange(len(sums)).reshape(len(nodes), len(ids)).T
+        partial_rows = np.where(is_used, rows, -1)
+    return sum_rows(sums, partial_rows, dtype)
+
+
+def deal_to_copies(ids, placement, rank):
+    """A rank's ids as numbers of copies, by expert and then rank; and the copies' ranks."""
+    holders = [sorted(np.ravel(ranks).tolist()) for ranks in placement]
+    dealt, first = ids.copy(), 0
+    for expert, ranks in enumerate(holders):
+        named = ids == expert
+        dealt[named] = first + (rank + np.arange(named.sum())) % len(ranks)
+        first += len(ranks)
+    return dealt, np.concatenate(holders)

@@ -97,12 +97,14 @@ struct CpuContext : Context {};
 
 // Defined in kernels/settings, which only the core library has.
 bool PlainKernelsForced();
+int SpareSms();
 
 struct CudaContext : Context {
   int device = 0;
   void* stream = nullptr;
   int max_blocks = 0;  // the most blocks that a kernel of the peer transport may run; 0 is no limit
   bool plain = PlainKernelsForced();  // use nothing that Hopper added
+  int spare_sms = SpareSms();         // left to a transfer that runs on another stream
 };
 
 }  // namespace pmd

@@ -44,6 +44,13 @@ inline int64_t LoopingBlocks(const CudaContext& ctx, int64_t blocks) {
   return Min<int64_t>(blocks, ctx.max_blocks > 0 ? ctx.max_blocks : 64 * TraitsOf(ctx).num_sms);
 }
 
+// The grid size for a kernel whose blocks each fill an SM and share `tiles` tiles. A block that
+// had to wait for a transfer's SM would start its share when the others end theirs.
+inline int64_t PersistentBlocks(const CudaContext& ctx, int64_t tiles) {
+  const int num_sms = TraitsOf(ctx).num_sms;
+  return Min<int64_t>(tiles, num_sms - Min(Max(ctx.spare_sms, 0), num_sms / 2));
+}
+
 // On Hopper and later GPUs this uses programmatic dependent launch: a kernel may start while the
 // previous one in its stream still runs. So every kernel launched here must call
 // WaitForPriorKernel() before it reads or writes global memory.

@@ -8,7 +8,12 @@ namespace pmd {
 template <typename Ctx>
 void TokenRanks(const Ctx& ctx, const TokenRanksArgs& args) {
   ForEach(ctx, args.num_tokens * args.top_k, [=] PMD_LAMBDA(int64_t slot) {
-    args.slot_homes[slot] = args.row_map[slot] < 0 ? -1 : args.placement.HomeOf(args.ids[slot]);
+    const int row = args.row_map[slot], expert = args.ids[slot];
+    unsigned copy = 0;
+    if (row >= 0 && args.placement.starts) {
+      copy = (unsigned(row - args.offsets[expert]) + args.rank) % args.placement.CopiesOf(expert);
+    }
+    args.slot_homes[slot] = row < 0 ? -1 : args.placement.HomeOf(expert, copy);
   });
   ForEach(ctx, args.num_tokens, [=] PMD_LAMBDA(int64_t token) {
     const int num_ranks = args.placement.num_ranks;
@@ -27,6 +32,16 @@ void TokenRanks(const Ctx& ctx, const TokenRanksArgs& args) {
       }
     }
     while (next < end) *next++ = -1;
+  });
+}
+
+template <typename Ctx>
+void RunsOfHomes(const Ctx& ctx, const RunsArgs& args) {
+  ForEach(ctx, args.num_tokens * args.top_k, [=] PMD_LAMBDA(int64_t slot) {
+    const char* token = args.homes + slot / args.top_k * args.stride;
+    const int home = reinterpret_cast<const int32_t*>(token)[slot % args.top_k];
+    const int rank = home / kMaxExperts - args.first_rank;
+    args.runs[slot] = home >= 0 && InRange(rank, args.num_runs * args.run) ? rank / args.run : -1;
   });
 }
 
@@ -57,11 +72,14 @@ void UnpackSlots(const Ctx& ctx, const UnpackArgs& args) {
     }
     if (i < num_counts) {
       const int64_t source = i / num_experts, expert = i % num_experts;
-      const int64_t local = args.placement.HomeOf(expert) - my_first_home;
-      if (!InRange(local, args.num_local_experts)) return;
       const int32_t* counts = args.headers + source * args.header_words + kHeaderCountsAt;
-      args.recv_counts[source * args.num_local_experts + local] =
-          args.is_void && *args.is_void ? 0 : counts[expert];
+      for (int copy = 0, copies = args.placement.CopiesOf(expert); copy < copies; ++copy) {
+        const int64_t local = args.placement.HomeOf(expert, copy) - my_first_home;
+        if (!InRange(local, args.num_local_experts)) continue;
+        const int count = args.is_void && *args.is_void ? 0 : counts[expert];
+        args.recv_counts[source * args.num_local_experts + local] =
+            Placement::ShareOf(count, source, copy, copies);
+      }
     }
   });
 }

@@ -221,8 +221,8 @@ void LaunchOnHopper(const CudaContext& ctx, const Product& product, const Schedu
       schedule,
       tiling,
       epilogue};
-  const Grid grid{Min<int64_t>(tiling.MostTiles(kForm, schedule), TraitsOf(ctx).num_sms),
-                  Shape::kThreads, Shape::kSharedBytes};
+  const Grid grid{PersistentBlocks(ctx, tiling.MostTiles(kForm, schedule)), Shape::kThreads,
+                  Shape::kSharedBytes};
   VisitHalf(product.type, [&](auto value) {
     Launch(ctx, HopperKernel<decltype(value), kForm, Shape, Epilogue>, grid, job);
   });

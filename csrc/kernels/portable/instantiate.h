@@ -15,6 +15,7 @@ template void FinishHeader(const Backend&, const HeaderArgs&);
 template void InvertRowMap(const Backend&, const RowMap&, int32_t*);
 template void KeepFirstSlots(const Backend&, Integers, int64_t, int, int64_t*);
 template void RowsToSlots(const Backend&, const RowMap&, const void*, Words);
+template void RunsOfHomes(const Backend&, const RunsArgs&);
 template void SlotsToRows(const Backend&, const RowMap&, const void*, Words);
 template void SparsifyRowMap(const Backend&, const SparsifyArgs&);
 template void TokenRanks(const Backend&, const TokenRanksArgs&);

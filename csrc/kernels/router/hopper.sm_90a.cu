@@ -142,7 +142,7 @@ void Multiply(const CudaContext& ctx, const Terms& a, const Terms& b, const Tili
   const auto map = [](const Terms& of) {
     return MapOfPanels(of.data, of.count, of.rows, of.width);
   };
-  const Grid grid{Min<int64_t>(tiling.Blocks(), TraitsOf(ctx).num_sms), kThreads,
+  const Grid grid{PersistentBlocks(ctx, tiling.Blocks()), kThreads,
                   Shape::kBarriersAt + RingOverhead(Shape::kStages)};
   Launch(ctx, HopperKernel<Form>, grid, map(a), map(b), tiling,
          static_cast<unsigned>(tiling.Blocks()), form);

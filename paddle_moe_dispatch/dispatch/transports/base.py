@@ -3,21 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, NoReturn, Protocol, TypeVar
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ..._native.exchange import Unpacked
 from ..._paddle import paddle
 from ..header import Headers
 from ..request import Request
-
-Result = TypeVar("Result")
-
-
-class Pending(Generic[Result]):
-    """A transfer that has been started. `wait` gives its result; call it once."""
-
-    def __init__(self, finish: Callable[[], Result]) -> None:
-        self.wait = finish
 
 
 class Path(NamedTuple):
@@ -50,31 +44,38 @@ class Summands(NamedTuple):
 
 
 class Transport(Protocol):
-    """Moves rows between ranks. Every rank makes the same calls in the same order."""
+    """Moves rows between ranks. Every rank makes the same calls in the same order, which queue
+    their work on the current stream."""
 
     checks_itself: bool
     """Whether ranks that differ in `send` or `collect` are found out on the device."""
 
-    def dispatch(self, request: Request) -> Pending[Arrival]:
-        """Tokens to their experts' rows. If this raises, the other ranks have not been told, and
-        `refuse` must follow. What `wait` raises, it raises on every rank."""
+    @property
+    def place(self) -> Any:
+        """Where the rows must lie."""
+
+    @property
+    def bytes_sent(self) -> NDArray[np.int64] | None:
+        """By rank, so far. None if the host does not know."""
+
+    def prepare(self, request: Request) -> Callable[[], Arrival]:
+        """Gives the function that takes tokens to their experts' rows, and raises on all ranks
+        or none. If this raises, the other ranks have not been told, and `refuse` must follow."""
 
     def refuse(self, error: Exception) -> NoReturn:
         """Join the other ranks' dispatch with `error` in place of tokens, and raise."""
 
     def send(
         self, path: Path, x: paddle.Tensor, scale: paddle.Tensor | None
-    ) -> Pending[list[paddle.Tensor]]:
+    ) -> list[paddle.Tensor]:
         """Other tokens along a known path. Gives their rows and those rows' scales."""
 
     def send_gradient(
         self, path: Path, grad: paddle.Tensor, weighted: Summands | None
-    ) -> Pending[list[paddle.Tensor]]:
+    ) -> list[paddle.Tensor]:
         """The transpose of `collect`: the gradients of its rows, and of any weights."""
 
-    def collect(
-        self, path: Path, summands: Summands, *, per_token: bool = False
-    ) -> Pending[paddle.Tensor]:
+    def collect(self, path: Path, summands: Summands, *, per_token: bool = False) -> paddle.Tensor:
         """Each token's sum: first on each rank, then over ranks in ascending order. With
         `per_token`, there is already one row for each token that reached this rank."""
 

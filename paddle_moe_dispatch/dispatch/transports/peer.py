@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
@@ -16,18 +17,18 @@ from ...comm.groups import Group
 from ..header import Headers
 from ..placement import Placement
 from ..request import Request
-from .base import Arrival, Path, Pending, Summands
+from .base import Arrival, Path, Summands
 from .peer_channel import PeerOptions, connect
 
 
 class PeerTransport:
-    """Each call queues a whole round on the current stream, so `wait` has nothing to do."""
-
     checks_itself = True
+    bytes_sent = None
 
     def __init__(self, group: Group | None, placement: Placement, options: PeerOptions) -> None:
         self._channel, self._placement = connect(group, placement, options), placement
-        self._num_local = len(placement.experts_of(group.rank if group else 0))
+        self._rank = group.rank if group else 0
+        self._num_local = len(placement.experts_of(self._rank))
         # Made now, since a CUDA graph cannot capture a copy from the host.
         self._homes = placement.homes(self._channel.place)
         tokens = np.arange(placement.num_ranks * self._channel.options.max_tokens, dtype=np.int32)
@@ -35,14 +36,18 @@ class PeerTransport:
             upload(one, self._channel.place) for one in (tokens[:, None], tokens)
         )
 
+    @property
+    def place(self) -> Any:
+        return self._channel.place
+
     def __deepcopy__(self, memo: Any) -> PeerTransport:
         """A copy shares the channel, since a new one would need the other ranks."""
         return self
 
-    def dispatch(self, request: Request) -> Pending[Arrival]:
+    def prepare(self, request: Request) -> Callable[[], Arrival]:
         channel, alignment = self._channel, request.padding_alignment
         peer.follow(channel.number, self._each_token[0])  # any tensor names the GPU
-        plan, payload = request.plan(channel.place, host_reads=False)
+        plan, payload = request.plan(channel.place, self._rank, host_reads=False)
         came, headers, state = peer.dispatch(
             *(channel.number, payload, plan, self._homes),
             num_experts=self._placement.num_experts,
@@ -52,7 +57,7 @@ class PeerTransport:
         )
         path = Path(came.row_map, came.expert_indices, came.expert_offsets, (state, plan.send_map))
         read_headers = partial(self._read_headers, headers)
-        return Pending(lambda: Arrival(came, plan.num_dropped, path, read_headers, None))
+        return lambda: Arrival(came, plan.num_dropped, path, read_headers, None)
 
     def refuse(self, error: Exception) -> NoReturn:
         with contextlib.suppress(Exception):  # a channel that has stopped takes no refusal
@@ -62,26 +67,20 @@ class PeerTransport:
 
     def send(
         self, path: Path, x: paddle.Tensor, scale: paddle.Tensor | None
-    ) -> Pending[list[paddle.Tensor]]:
-        rows = peer.send(self._route(path), x, scale, is_result=True)
-        return Pending(lambda: rows)
+    ) -> list[paddle.Tensor]:
+        return peer.send(self._route(path), x, scale, is_result=True)
 
     def send_gradient(
         self, path: Path, grad: paddle.Tensor, weighted: Summands | None
-    ) -> Pending[list[paddle.Tensor]]:
+    ) -> list[paddle.Tensor]:
         if weighted is None:
-            grads = peer.send(self._route(path), grad, None, is_result=False)[:1]
-        else:
-            grads = peer.weighted_sum_gradients(self._route(path), grad, *weighted)
-        return Pending(lambda: grads)
+            return peer.send(self._route(path), grad, None, is_result=False)[:1]
+        return peer.weighted_sum_gradients(self._route(path), grad, *weighted)
 
-    def collect(
-        self, path: Path, summands: Summands, *, per_token: bool = False
-    ) -> Pending[paddle.Tensor]:
+    def collect(self, path: Path, summands: Summands, *, per_token: bool = False) -> paddle.Tensor:
         if per_token:
             path = path._replace(row_map=self._each_token[0], expert_indices=self._each_token[1])
-        out = peer.collect(self._route(path), *summands)
-        return Pending(lambda: out)
+        return peer.collect(self._route(path), *summands)
 
     def close(self) -> None:
         self._channel.close()
