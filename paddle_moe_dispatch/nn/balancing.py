@@ -68,15 +68,15 @@ class Balanced(paddle.nn.Layer):
 
     def _weights_with_losses(self, routed: Routed, has_losses: bool) -> paddle.Tensor:
         """With the loss that the router gave attached, and if `has_losses` its logits' losses."""
-        losses = {}
-        if routed.aux_loss is not None and paddle.in_dynamic_mode():
-            losses = {"aux_loss": routed.aux_loss}
-        can_balance = losses or (routed.logits is not None and isinstance(self.router, TopKRouter))
-        if self.aux_loss_weight and self.training and not can_balance:
+        weights, aux_loss, logits = routed.weights, routed.aux_loss, routed.logits
+        if aux_loss is not None and paddle.in_dynamic_mode():
+            return self._attach_losses(weights, {"aux_loss": aux_loss}, float(not routed.is_filler))
+        is_expected = self.aux_loss_weight and self.training
+        if is_expected and (logits is None or not isinstance(self.router, TopKRouter)):
             raise ValueError("aux_loss_weight is set, but the router gave no aux_loss")
-        if routed.logits is not None and has_losses:
-            return self._attach_losses(routed.weights, self._losses_of(routed, None))
-        return self._attach_losses(routed.weights, losses, 0.0 if routed.is_filler else 1.0)
+        if logits is None or not has_losses:
+            return weights
+        return self._attach_losses(weights, self._losses_of(routed, None))
 
     @eager_only
     def _losses_of(self, routed: Routed, ranks: Group | None) -> dict[str, paddle.Tensor]:
@@ -181,6 +181,5 @@ class Balanced(paddle.nn.Layer):
 def _with_drops(kept: Any, tally: paddle.Tensor, rank: int) -> Counts:
     """`kept` is a dispatch's counts, or a function that reads them."""
     counts: Counts = kept() if callable(kept) else kept
-    dropped = counts.dropped.copy()
-    dropped[rank] = read_slots(tally).sum() - counts.slots[rank].sum()
-    return counts._replace(dropped=dropped)
+    counts.dropped[rank] = read_slots(tally).sum() - counts.slots[rank].sum()
+    return counts

@@ -128,11 +128,12 @@ class TopKRouter(_Gate, KeepsFloat32):
         seq_lens: Any = None,
         mask: paddle.Tensor | None = None,
         *,
-        for_layer: bool = False,
+        is_cleared: bool = False,
+        with_logits: bool = False,
     ) -> tuple[paddle.Tensor, paddle.Tensor, paddle.Tensor | None]:
-        """With `for_layer`, `x` and `mask` are from `clear_padding`, and the logits come back in
-        place of the loss."""
-        if not for_layer:
+        """The keywords are for the layers. `is_cleared` says that `x` and `mask` are from
+        `clear_padding`. `with_logits` gives the logits `[T, E]` in place of the loss."""
+        if not is_cleared:
             x, mask = clear_padding(x, seq_lens, mask)
         logits, bias = self._logits(x, is_flat=True), self.selection_bias
         options = (
@@ -144,12 +145,12 @@ class TopKRouter(_Gate, KeepsFloat32):
             self.top_groups,
             self.group_score,
         )
-        has_loss = self.training and paddle.in_dynamic_mode() and not for_layer
+        has_loss = self.training and paddle.in_dynamic_mode() and not with_logits
         if has_loss and mask is None:
             return route_for_layer(logits, bias, None, options, self.num_sequences(x))
         expert_idx, weights, _ = route_for_layer(logits, bias, mask, options, None)
         if not has_loss:
-            return expert_idx, weights, logits if for_layer else None
+            return expert_idx, weights, logits if with_logits else None
         tally = count_slots(expert_idx, mask, self.num_experts, self.num_sequences(x))
         return expert_idx, weights, router_losses(logits, mask, tally, self.top_k, self.score)[0]
 
@@ -201,10 +202,11 @@ class ExpertChoiceRouter(_Gate):
         seq_lens: Any = None,
         mask: paddle.Tensor | None = None,
         *,
-        for_layer: bool = False,
+        is_cleared: bool = False,
+        with_logits: bool = False,
     ) -> tuple[paddle.Tensor, ...]:
-        """With `for_layer`, `x` and `mask` are from `clear_padding`, and the logits come third."""
-        if not for_layer:
+        """The keywords are as for `TopKRouter`."""
+        if not is_cleared:
             x, mask = clear_padding(x, seq_lens, mask)
         capacity, logits = self.capacity, self._logits(x)
         if capacity is None:
@@ -221,7 +223,7 @@ class ExpertChoiceRouter(_Gate):
             )
         if self.routed_scale != 1:
             weights = weights * self.routed_scale
-        return (expert_idx, weights, flatten(logits, 2)) if for_layer else (expert_idx, weights)
+        return (expert_idx, weights, flatten(logits, 2)) if with_logits else (expert_idx, weights)
 
 
 def is_ours(router: Any) -> bool:

@@ -34,11 +34,12 @@ def route(
     if is_filler := paddle.in_dynamic_mode() and 0 in list(x.shape):
         x, mask = _filler(x)
         seq_lens = None
-    is_padded = seq_lens is not None or mask is not None
-    if (is_padded or needs_logits) and is_ours(router):
+    if (needs_logits or seq_lens is not None or mask is not None) and is_ours(router):
         x, is_token = clear_padding(x, seq_lens, mask)
-        expert_idx, weights, logits = router(x, mask=is_token, for_layer=True)
-        return Routed(x, _as_matrix(x), expert_idx, weights, is_token, is_filler, None, logits)
+        routed = router(x, mask=is_token, is_cleared=True, with_logits=needs_logits)
+        last = routed[2] if len(routed) == 3 else None
+        aux_loss, logits = (None, last) if needs_logits else (last, None)
+        return Routed(x, _as_matrix(x), routed[0], routed[1], is_token, is_filler, aux_loss, logits)
 
     # What `seq_lens` means is up to a router of the user's own.
     lengths = () if seq_lens is None else (seq_lens,)

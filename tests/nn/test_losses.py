@@ -144,7 +144,7 @@ def test_the_host_reads_nothing(device, rng):
 
 def test_a_graph_replays_masks_losses_a_scale_and_the_bias_counts(gpu, rng):
     def draw():
-        arrays = rng.normal(size=(3, 20, 16)).astype(np.float32), rng.random((3, 20)) < 0.7
+        arrays = rng.normal(size=(60, 16)).astype(np.float32), rng.random(60) < 0.7
         return [tensor(one) for one in (*arrays, rng.integers(1, 999, 1).astype(np.float32))]
 
     def step(layer):

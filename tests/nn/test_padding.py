@@ -138,6 +138,17 @@ def test_a_router_of_ones_own_gets_the_padding_as_it_was_given(device):
     assert layer.router.given[0] is None and layer.router.given[1] is mask
 
 
+@pytest.mark.parametrize("expert_choice", [False, True])
+def test_a_hook_on_the_router_sees_its_usual_results(device, expert_choice):
+    layer, shapes = pmd.MoELayer(H, 2, E, 2, expert_choice=expert_choice), []
+    layer.router.register_forward_post_hook(
+        lambda _, __, results: shapes.append([one.ndim for one in results])
+    )
+    layer(paddle.ones([1, 2, H]), [1])
+    layer(tensor(np.ones((0, 2, H), np.float32)))
+    assert shapes == [[2, 2] if expert_choice else [2, 2, 0]] * 2
+
+
 @each_kind
 @pytest.mark.parametrize(
     ("padding", "message"),
@@ -185,18 +196,20 @@ def padded_batch(rng, name, length):
 def test_saved_layers_take_padding(device, rng, tmp_path):
     expected, spec = {}, paddle.static.InputSpec
     models = {"mask": pmd.FusedMoE(H, 4, E, 2, **LOSSES)}
-    models["seq_lens"] = pmd.FusedMoE(H, 4, E, 2, expert_choice=True, capacity=2)
-    if device == "cpu":
+    if device == "cpu":  # these hold operators of Paddle's own too
+        models["seq_lens"] = pmd.FusedMoE(H, 4, E, 2, expert_choice=True, capacity=2)
         models["looped"] = pmd.MoELayer(H, 4, E, 2, **SHARED)
     for name, layer in models.items():
         model = Padded(layer, name)
         model.eval()
         for length in (1, 9):
             x, padding = padded_batch(rng, name, length)
+            if name == "mask":
+                x, padding = x.reshape(-1, H), padding.ravel()
             expected[f"{name}-{length}"] = array(model(tensor(x), tensor(padding)))
             np.savez(tmp_path / f"{name}-{length}.npz", x, padding)
         second = spec([None] * padding.ndim, padding.dtype.name, "input_1")
-        specs = [spec([None, None, H], "float32", "input_0"), second]
+        specs = [spec([None] * (x.ndim - 1) + [H], "float32", "input_0"), second]
         paddle.jit.save(model, str(tmp_path / name), specs)
     close = functools.partial(assert_allclose, atol=1e-5, equal_nan=False)
     assert_in_a_fresh_process(tmp_path, expected, close)
