@@ -21,6 +21,8 @@ from .ops.experts import expert_mlp, grouped_matmul
 from .ops.permutation import permute, permute_weights, unpermute
 from .ops.route import Route, dispatch_layout, routemap_digest
 from .ops.router import topk_route
+from .training.clipping import clip_grad_norm_
+from .training.copies import check_copies
 from .training.groups import expert_groups
 from .training.load import ExpertLoad, balanced_placement
 from .training.optimizer import distributed_optimizer
@@ -41,6 +43,8 @@ __all__ = [
     "SwiGLU",
     "TopKRouter",
     "balanced_placement",
+    "check_copies",
+    "clip_grad_norm_",
     "compat",
     "dispatch_layout",
     "distributed_optimizer",

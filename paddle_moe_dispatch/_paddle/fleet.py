@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import IS_PADDLE_2, paddle
+
+_OPTIMIZERS = "paddle.distributed.fleet.meta_optimizers.dygraph_optimizer"
+_GROUP_SHARDING = "paddle.distributed.fleet.meta_parallel.sharding"
 
 
 def topology() -> Any:
@@ -21,26 +24,76 @@ def hybrid_configs() -> Any:
     return fleet._user_defined_strategy.hybrid_configs
 
 
-def fleet_layout() -> list[str]:
-    """The kinds of parallelism, other than data parallelism, that fleet was started with."""
-    state = importlib.import_module("paddle.distributed.fleet").fleet
-    topology = getattr(state, "_hcg", None)
-    if topology is None:
-        return []
-    is_v2 = state._user_defined_strategy.hybrid_configs["sharding_configs"].split_param
-    sizes = {
-        f"sharding V{2 if is_v2 else 1}": topology.get_sharding_parallel_world_size(),
-        "tensor parallelism": topology.get_model_parallel_world_size(),
-        "pipeline parallelism": topology.get_pipe_parallel_world_size(),
-        "segment parallelism": topology.get_sep_parallel_world_size(),
-    }
-    return [name for name, size in sizes.items() if size > 1]
-
-
 def all_reduce_gradients(parameters: Sequence[paddle.Tensor], group: Any, divisor: int) -> None:
     """Sum gradients over a group in fused buckets, and divide them."""
     module = importlib.import_module("paddle.distributed.fleet.utils.hybrid_parallel_util")
     module.fused_allreduce_gradients_with_group(parameters, group, scale=1 / divisor)
+
+
+def gradient_of(parameter: paddle.Tensor) -> paddle.Tensor | None:
+    """Under `MixPrecisionLayer`, a float32 `main_grad` takes the place of `grad`."""
+    main = getattr(parameter, "main_grad", None)
+    return parameter.grad if main is None else main
+
+
+def is_hybrid_optimizer(optimizer: Any) -> bool:
+    """Whether this is what `fleet.distributed_optimizer` returns on several ranks."""
+    return isinstance(optimizer, importlib.import_module(_OPTIMIZERS).HybridParallelOptimizer)
+
+
+def replace_reduction(hybrid: Any, reduce: Callable[[list[paddle.Tensor]], None]) -> None:
+    """Have a step of fleet's optimizer start with `reduce`, and not with its own reductions."""
+    hybrid._hybrid_sync_grad = reduce
+
+
+def users_clip(clip: Any) -> Any:
+    """The clip inside those that fleet's optimizer has put around it."""
+    inner = getattr(clip, "__dict__", {}).get("_clip")
+    return clip if inner is None else users_clip(inner)
+
+
+@functools.cache
+def check_before_data_parallel_reduction(
+    check: Callable[[Sequence[paddle.Tensor], bool], None],
+) -> None:
+    """`check` gets the parameters of each step of fleet's own optimizer, and whether fleet averages
+    their gradients over its data-parallel group with no regard for `no_sync`."""
+
+    def before(hybrid: Any, parameter_list: Sequence[paddle.Tensor]) -> None:
+        overlaps = hybrid_configs()["pp_configs"].dp_comm_overlap
+        check(parameter_list, hybrid._dp_enable or overlaps)
+
+    hybrid = importlib.import_module(_OPTIMIZERS).HybridParallelOptimizer
+    run_before(hybrid, "_hybrid_sync_grad", before)
+
+
+@functools.cache
+def check_before_group_sharding(check: Callable[[Sequence[paddle.Tensor], str], None]) -> None:
+    """`check` gets the parameters and the level, before `group_sharded_parallel` touches them."""
+
+    def before_optimizer(_: Any, params: Any, *rest: Any, **options: Any) -> None:
+        groups = [one["params"] if isinstance(one, dict) else [one] for one in params]
+        check([one for group in groups for one in group], "'os' or 'os_g'")
+
+    def before_model(_: Any, layer: paddle.nn.Layer, *rest: Any, **options: Any) -> None:
+        check(layer.parameters(), "'p_g_os'")
+
+    second = importlib.import_module(f"{_GROUP_SHARDING}.group_sharded_optimizer_stage2")
+    third = importlib.import_module(f"{_GROUP_SHARDING}.group_sharded_stage3")
+    run_before(second.GroupShardedOptimizerStage2, "__init__", before_optimizer)
+    run_before(third.GroupShardedStage3, "__init__", before_model)
+
+
+def run_before(owner: type, name: str, before: Callable[..., None]) -> None:
+    """Have each call of a method go to `before` first."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def method(*arguments: Any, **options: Any) -> Any:
+        before(*arguments, **options)
+        return original(*arguments, **options)
+
+    setattr(owner, name, method)
 
 
 def wrapped_model(model: paddle.nn.Layer) -> paddle.nn.Layer | None:

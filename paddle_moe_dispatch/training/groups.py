@@ -1,4 +1,4 @@
-"""How experts lie among the ranks of a job, and what Paddle's wrappers must know of that."""
+"""How experts lie among the ranks of a job."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ from typing import Any
 
 from .._arguments import integer
 from .._paddle import paddle
-from .._paddle.fleet import fleet_layout, let_data_parallel_skip_parameters, wrapped_model
+from .._paddle.fleet import let_data_parallel_skip_parameters, wrapped_model
 from .._paddle.groups import copy_by_reference
 from ..comm.groups import Group, dist, new_group, resolve, this_rank_alone
+from . import marks, refusals
+from .layout import current_layout
 
 _replica_groups: dict[int, Group] = {}  # by the id of the expert group
 
@@ -21,13 +23,15 @@ def world_rank() -> int:
     return int(dist.get_rank()) if dist.is_initialized() else 0
 
 
-def expert_groups(expert_parallel_size: int) -> tuple[Group, Group]:
-    """Split the world into runs of ranks, each of which holds one copy of every expert.
+def expert_groups(expert_parallel_size: int | None = None) -> tuple[Group, Group]:
+    """Split each pipeline stage into runs of ranks, each of which holds one copy of every expert.
 
-    Every rank must call this, after `fleet.init` or `init_parallel_env`.
+    With no pipeline, the stage is the world. Every rank must call this, after `fleet.init` or
+    `init_parallel_env`.
 
     Args:
-        expert_parallel_size: the ranks in a run. It must divide the world's size.
+        expert_parallel_size: the ranks in a run. It must divide the stage's size. By default the
+            groups are fleet's own under `ep_degree`, and otherwise the stage is one run.
 
     Returns:
         `(group, replica_group)`: this rank's run, for `MoELayer`, and the ranks that hold the same
@@ -39,67 +43,72 @@ def expert_groups(expert_parallel_size: int) -> tuple[Group, Group]:
         >>> group.nranks, replica_group.nranks
         (1, 1)
     """
-    size, world = integer(expert_parallel_size, "expert_parallel_size", 1), world_size()
-    if world % size:
+    layout = current_layout()
+    total = len(layout.stage_ranks)
+    if expert_parallel_size is None:
+        if layout.experts:
+            return layout.experts, layout.expert_replicas or this_rank_alone()
+        refusals.refuse_ignored_ep_degree()
+        expert_parallel_size = total
+    size = integer(expert_parallel_size, "expert_parallel_size", 1)
+    if total % size:
+        whole = "a pipeline stage" if layout.pipeline else "the world"
         hint = "" if dist.is_initialized() else "; call fleet.init or init_parallel_env first"
         raise ValueError(
-            f"expert_parallel_size is {size}; expected a divisor of the world's size, {world}{hint}"
+            f"expert_parallel_size is {size}; expected a divisor of {whole}'s size, {total}{hint}"
         )
-    runs = [new_group(range(first, first + size)) for first in range(0, world, size)]
-    strides = [new_group(range(first, world, size)) for first in range(size)]
-    group, replica_group = runs[world_rank() // size], strides[world_rank() % size]
+    group = _mine(
+        [stage[first : first + size] for stage in layout.stages for first in range(0, total, size)]
+    )
+    replica_group = _mine([stage[first::size] for stage in layout.stages for first in range(size)])
     _replica_groups[group.id] = replica_group
     return group, replica_group
 
 
+def _mine(partition: list[tuple[int, ...]]) -> Group:
+    """Make a group of each part, and give this rank's."""
+    made = [new_group(ranks) for ranks in partition]
+    return next(group for group in made if world_rank() in group.ranks)
+
+
 def group_for_layer(group: Group | None) -> Group | None:
     """The ranks that share a layer's experts, or None for this rank alone."""
+    if group is None:
+        return current_layout().stage
     if found := resolve(group):
-        refuse_sharding_v1()
+        refusals.require_one_stage(found)
     return found
-
-
-def mark_layer(layer: Any) -> None:
-    """Give a whole layer's tensors the marks that Paddle's wrappers go by."""
-    if layer.group:
-        mark_experts(layer.experts, layer.replica_group)
 
 
 def replicas_of(group: Group, given: Group | None) -> Group | None:
     """The replica group that goes with an expert group, where it is given or known."""
+    layout = current_layout()
     found = given or _replica_groups.get(group.id)
+    if found is None and layout.experts and group.ranks == layout.experts.ranks:
+        found = layout.expert_replicas
     if found is None:
-        return this_rank_alone() if group.nranks == world_size() else None
+        return this_rank_alone() if group.nranks == len(layout.stage_ranks) else None
     # It is among a parameter's marks, which `parameter.cpu()`, and so `paddle.save`, deep-copy.
     return copy_by_reference(found)
 
 
-def mark_experts(experts: paddle.nn.Layer, replica_group: Group | None) -> None:
-    """Keep `DataParallel` and fleet off these tensors, with the marks that PaddleFormers uses."""
+def mark_layer(layer: Any) -> None:
+    """Give a whole layer's tensors the marks that Paddle's wrappers, and ours, go by."""
+    if layer.group:
+        mark_experts(layer.experts, layer.replica_group)
+    if layer.group or layer.sequence_parallel:
+        mark = marks.LayerMark(bool(layer.group), layer.replica_group, layer.sequence_parallel)
+        marks.mark_parameters(layer, mark)
+
+
+def mark_experts(
+    experts: paddle.nn.Layer, replica_group: Group | None, sequence_parallel: bool = False
+) -> None:
+    """Keep `DataParallel` and fleet off these tensors, or have them raise."""
     let_data_parallel_skip_parameters()
-    for buffer in experts.buffers():
-        buffer.no_sync = True
-    for parameter in experts.parameters():
-        parameter.no_sync = parameter.expert = True
-        parameter.is_distributed = parameter.is_moe_param = True
-        parameter.color = {"color": "moe_expert", "group": replica_group}
-
-
-def refuse_sharding_v1() -> None:
-    if "sharding V1" in fleet_layout():
-        raise ValueError(
-            "fleet's sharding V1 (sharding_degree > 1 without split_param) overwrites each rank's"
-            " experts with another rank's. Use dp_degree instead."
-        )
-
-
-def require_data_parallel(caller: str) -> None:
-    refuse_sharding_v1()
-    if others := fleet_layout():
-        raise ValueError(
-            f"{caller} serves data and expert parallelism, but fleet was started with"
-            f" {' and '.join(others)}"
-        )
+    refusals.guard_paddles_wrappers()
+    marks.mark_experts(experts, replica_group)
+    marks.mark_parameters(experts, marks.LayerMark(True, replica_group, sequence_parallel))
 
 
 def unwrap_model(model: Any) -> paddle.nn.Layer:

@@ -3,34 +3,41 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .._paddle import paddle
-from .._paddle.fleet import all_reduce_gradients
-from .._paddle.optimizers import GlobalNormClip, OptimizerWrapper, Pairs, replace_clips, wrappers
-from ..comm.groups import dist
+from .._paddle import fleet, paddle
+from .._paddle.optimizers import OptimizerWrapper, replace_clips, wrappers
+from .._paddle.sharding import whole_parameters
+from ..comm.agreement import on_every_rank
+from ..comm.groups import dist, world
 from ..nn.layer import MoELayer, moe_layers
-from . import groups
+from . import copies, groups, marks, refusals
+from .clipping import ClipByTrueNorm, share_of
+from .gradients import Reduction
+from .layout import Layout, current_layout
 
 _model_numbers = itertools.count(1)  # two models may have layers at the same paths
 
 
 def distributed_optimizer(optimizer: Any, model: paddle.nn.Layer) -> Any:
-    """Give experts the gradients, and the clipping, that they would have on one rank.
+    """Give every parameter the update that it would get on one rank, from the same global batch.
 
-    `DataParallel` and fleet average the other gradients over the world. Before each step this sums
-    an expert's gradients over its replicas and divides them by the world's size, and it makes
-    `ClipGradByGlobalNorm` count every expert once. It also copies each expert from its first
-    replica to the others, now, and names each layer by its path, so that ranks that call different
-    layers raise. Every rank must call it.
+    Before each step this sums an expert's gradients over its replicas and scales them, and keeps
+    fleet's reductions and sharding to the ranks that hold the same expert. `ClipGradByGlobalNorm`
+    then counts every parameter once, and all ranks skip the same steps under a `GradScaler`. It
+    also copies each expert from its first replica to the others, now, and names each layer by its
+    path, so that ranks that call different layers raise. Every rank must call it, before loading
+    the optimizer's state.
 
     Args:
-        optimizer: one of Paddle's, bare or from `fleet.distributed_optimizer`.
+        optimizer: one of Paddle's, bare or from `fleet.distributed_optimizer`. A pipeline, tensor
+            parallelism and sharding need fleet's.
         model: the model, bare or wrapped.
 
     Returns:
-        The optimizer to use from now on. It is `optimizer` itself if no experts are spread.
+        The optimizer to use from now on. It may be `optimizer` itself.
 
     Examples:
         >>> import paddle, paddle_moe_dispatch as pmd
@@ -40,41 +47,64 @@ def distributed_optimizer(optimizer: Any, model: paddle.nn.Layer) -> Any:
         >>> model(paddle.randn([5, 8])).sum().backward()
         >>> optimizer.step()
     """
-    layers = {path: layer for path, layer in moe_layers(model).items() if layer.group}
-    bare = unwrap_optimizer(optimizer)
-    if not layers:
+    layers, bare, layout = moe_layers(model), unwrap_optimizer(optimizer), current_layout()
+    spread = {path: layer for path, layer in layers.items() if layer.group}
+    for layer in layers.values():
+        groups.mark_layer(layer)  # a part may have been replaced since
+    experts = list(filter(marks.is_expert, model.parameters()))
+    splits_tokens = layout.tensor and any(one.sequence_parallel for one in layers.values())
+    is_served = layers and layout.is_hybrid and not refusals.obstacle(optimizer)
+    is_needed = bool(spread or experts or splits_tokens or is_served)
+    if layout.pipeline:
+        _warn_of_unscaled_losses(layers)
+    if not (is_needed or layout.pipeline) or not world():
         return optimizer
-    if any(isinstance(one, ExpertParallelOptimizer) for one in wrappers(optimizer)):
-        raise ValueError("the optimizer is already from distributed_optimizer")
-    groups.require_data_parallel("distributed_optimizer")
-    for path, layer in layers.items():
-        _require_replicas(path, layer)
+
+    def describe() -> Any:
+        return _check_and_describe(optimizer, spread, experts, layout) if is_needed else None
+
+    table = on_every_rank(world(), "distributed_optimizer", describe)
+    if all(row is None for row in table):
+        return optimizer
+    if layout.pipeline:  # a stage with no MoE layer has not been checked yet
+        on_every_rank(world(), "distributed_optimizer", lambda: _check_optimizer(optimizer))
+    _compare_ranks(table, spread)
+
     number = next(_model_numbers)
-    for path, layer in layers.items():
-        _copy_to_replicas(layer)
+    for path, layer in spread.items():
         layer.dispatcher.name = f"{path} in model {number}".lstrip()
-    replicas = {
-        id(parameter): layer.replica_group.nranks
-        for layer in layers.values()
-        for parameter in layer.experts.parameters()
+    _copy_to_replicas(experts, spread)
+    reduction, watch = Reduction(optimizer, experts, layout), copies.DriftWatch(layers)
+    shares = {
+        one.name: share_of(one, reduction.copies_after(one)) for one in whole_parameters(optimizer)
     }
 
     def true_clip(clip: Any) -> Any:
-        is_global = isinstance(clip, paddle.nn.ClipGradByGlobalNorm)
-        return _ClipByTrueNorm(clip.clip_norm, replicas) if is_global else clip
+        own = fleet.users_clip(clip)
+        is_global = isinstance(own, paddle.nn.ClipGradByGlobalNorm)
+        return ClipByTrueNorm(own.clip_norm, shares) if is_global else clip
+
+    def prepare(*_: Any) -> None:
+        watch.before_step()
+        reduction.run()
+        _share_overflow(OptimizerWrapper(bare))
 
     replace_clips(bare, true_clip)
-    return ExpertParallelOptimizer(optimizer, list(layers.values()))
+    if not layout.is_hybrid:
+        return ExpertParallelOptimizer(optimizer, prepare)
+    # Fleet's pipeline takes no other class, and its optimizer has reductions to be replaced.
+    fleet.replace_reduction(optimizer, prepare)
+    optimizer.serves_experts = True
+    return optimizer
 
 
 def unwrap_optimizer(optimizer: Any) -> paddle.optimizer.Optimizer:
     chain = wrappers(optimizer)
     for name in (type(one).__name__ for one in chain):
-        if name == "DygraphShardingOptimizer" or name.startswith("GroupSharded"):
-            kind = "sharding V1" if name.startswith("Dygraph") else "group sharding"
+        if name.startswith("GroupSharded"):
             raise ValueError(
-                f"the optimizer is a {name}, and {kind} overwrites each rank's experts with"
-                " another rank's. Use data parallelism instead."
+                f"the optimizer is a {name}, from group_sharded_parallel, which is not served. Use"
+                " fleet's sharding_degree instead."
             )
     if not isinstance(chain[-1], paddle.optimizer.Optimizer):
         raise TypeError(
@@ -83,29 +113,97 @@ def unwrap_optimizer(optimizer: Any) -> paddle.optimizer.Optimizer:
     return chain[-1]
 
 
-def _require_replicas(path: str, layer: MoELayer) -> None:
-    size, world = layer.dispatcher.num_ranks, groups.world_size()
-    if layer.replica_group is None or layer.replica_group.nranks * size != world:
-        raise ValueError(
-            f"the {type(layer).__name__} at {path!r} spreads its experts over {size} of {world}"
-            f" ranks, so it needs a replica_group of {world // size}. Take its group from"
-            " expert_groups."
+def _check_optimizer(optimizer: Any) -> None:
+    if any(getattr(one, "serves_experts", False) for one in wrappers(optimizer)):
+        raise ValueError("the optimizer is already from distributed_optimizer")
+    if problem := refusals.obstacle(optimizer):
+        raise ValueError(problem)
+
+
+def _check_and_describe(
+    optimizer: Any, layers: Mapping[str, MoELayer], experts: Sequence[paddle.Tensor], layout: Layout
+) -> dict[str, Any]:
+    """For each layer: this rank's first replica, its experts' ids, and their fingerprints."""
+    _check_optimizer(optimizer)
+    total = len(layout.stage_ranks)
+    for path, layer in layers.items():
+        refusals.require_one_stage(layer.group)
+        size = layer.dispatcher.num_ranks
+        if layer.replica_group is None or layer.replica_group.nranks * size != total:
+            raise ValueError(
+                f"the {type(layer).__name__} at {path!r} spreads its experts over {size} of {total}"
+                f" ranks, so it needs a replica_group of {total // size}. Take its group from"
+                " expert_groups."
+            )
+    for parameter in experts:
+        marks.replicas(parameter)
+        if layout.tensor and not marks.layer_mark(parameter).is_spread:
+            raise ValueError(
+                f"{parameter.name} is another library's spread expert, so it is not known whether"
+                " tensor-parallel ranks give it the same tokens. Use this package's layers."
+            )
+    return {
+        path: (
+            layer.replica_group.ranks[0],
+            list(map(int, layer.dispatcher.local_experts)),
+            copies.fingerprints(layer),
+        )
+        for path, layer in layers.items()
+    }
+
+
+def _compare_ranks(table: Sequence[Any], layers: Mapping[str, MoELayer]) -> None:
+    rows = [row or {} for row in table]
+    for rank, row in enumerate(rows):
+        for path, (first, ids, _) in row.items():
+            if (others := rows[first].get(path, (first, ids))[1]) != ids:
+                raise ValueError(
+                    f"ranks {first} and {rank} are replicas for the layer at {path!r}, but hold"
+                    f" the experts {others} and {ids}. Give them the same placement."
+                )
+    for path, layer in layers.items():
+        by_rank = [rows[rank][path][2] for rank in layer.group.ranks if path in rows[rank]]
+        if copies.warn_of_repeats(path, by_rank):
+            return
+
+
+def _warn_of_unscaled_losses(layers: Mapping[str, MoELayer]) -> None:
+    if any(one.attaches_loss and one.aux_loss_scale is None for one in layers.values()):
+        delays = fleet.hybrid_configs()["pp_configs"].delay_scale_loss
+        warnings.warn(
+            "the routers' losses do not follow the factors that the pipeline puts on your loss."
+            f" Call set_aux_loss_scale(model, {'1' if delays else '1 / accumulate_steps'}), with"
+            " your GradScaler if any, before distributed_optimizer.",
+            stacklevel=3,
         )
 
 
-def _copy_to_replicas(layer: MoELayer) -> None:
-    group = layer.replica_group
-    if group.nranks > 1:
-        for tensor in layer.experts.state_dict().values():
+def _copy_to_replicas(experts: Sequence[paddle.Tensor], layers: Mapping[str, MoELayer]) -> None:
+    tensors = [(one, marks.replicas(one)) for one in experts]
+    for layer in layers.values():
+        state = layer.experts.state_dict().values()
+        tensors += [(one, layer.replica_group) for one in state if not marks.is_expert(one)]
+    for tensor, group in tensors:
+        if group.nranks > 1:
             dist.broadcast(tensor.detach(), group.ranks[0], group)
 
 
-class ExpertParallelOptimizer(OptimizerWrapper):
-    """Passes everything on to the optimizer, and prepares experts' gradients before its step."""
+def _share_overflow(optimizer: OptimizerWrapper) -> None:
+    """A `GradScaler` sees only this rank's gradients, and all ranks must skip the same steps."""
+    if optimizer.found_inf is not None:
+        anywhere = paddle.to_tensor(optimizer.found_inf).astype("int32")
+        dist.all_reduce(anywhere)
+        optimizer.found_inf = anywhere.astype("bool")
 
-    def __init__(self, optimizer: Any, layers: list[MoELayer]) -> None:
+
+class ExpertParallelOptimizer(OptimizerWrapper):
+    """Passes everything on to the optimizer, and prepares the gradients before its step."""
+
+    serves_experts = True
+
+    def __init__(self, optimizer: Any, prepare: Callable[[], None]) -> None:
         super().__init__(optimizer)
-        self._moe_layers = layers
+        self._prepare = prepare
 
     def step(self) -> Any:
         self._prepare()
@@ -114,70 +212,3 @@ class ExpertParallelOptimizer(OptimizerWrapper):
     def minimize(self, *arguments: Any, **options: Any) -> Any:
         self._prepare()
         return super().minimize(*arguments, **options)
-
-    def _prepare(self) -> None:
-        world = groups.world_size()
-        for layer in self._moe_layers:
-            trained = [one for one in layer.experts.parameters() if not one.stop_gradient]
-            if trained and layer.replica_group.nranks > 1:
-                _fill_missing_gradients(trained)
-                all_reduce_gradients(trained, layer.replica_group, divisor=world)
-                continue
-            with paddle.no_grad():
-                for gradient in map(_gradient, trained):
-                    if gradient is not None:
-                        gradient.scale_(1 / world)
-        # A GradScaler sees only this rank's experts, and all ranks must skip the same steps.
-        if self.found_inf is not None:
-            anywhere = paddle.to_tensor(self.found_inf).astype("int32")
-            dist.all_reduce(anywhere)
-            self.found_inf = anywhere.astype("bool")
-
-
-def _gradient(parameter: paddle.Tensor) -> paddle.Tensor | None:
-    main = getattr(parameter, "main_grad", None)
-    return parameter.grad if main is None else main
-
-
-def _fill_missing_gradients(parameters: Sequence[paddle.Tensor]) -> None:
-    """Replicas must sum the same list, even if an expert left a parameter unused on one."""
-    for parameter in parameters:
-        if _gradient(parameter) is None:
-            with paddle.set_grad_enabled(True):
-                parameter.clone().backward(paddle.zeros_like(parameter))
-
-
-class _ClipByTrueNorm(GlobalNormClip):
-    """Paddle's `ClipGradForMOEByGlobalNorm` skips its all-reduce on a rank with no experts."""
-
-    def __init__(self, clip_norm: float, replicas: dict[int, int]) -> None:
-        super().__init__(clip_norm)
-        self._replicas = replicas
-
-    def clip(self, params_grads: Pairs) -> Pairs:
-        pairs = [(parameter, grad) for parameter, grad in params_grads if grad is not None]
-        with paddle.no_grad():
-            dense, spread = [paddle.zeros([1], "float64")], [paddle.zeros([1], "float64")]
-            for parameter, grad in pairs:
-                if not getattr(parameter, "need_clip", True):
-                    continue
-                if id(parameter) in self._replicas:
-                    spread.append(_squared_norm(grad) / self._replicas[id(parameter)])
-                else:
-                    dense.append(_squared_norm(grad))
-            all_spread = paddle.concat(spread).sum(keepdim=True)
-            dist.all_reduce(all_spread)
-            norm = (paddle.concat(dense).sum(keepdim=True) + all_spread).sqrt()
-            scale = self.clip_norm / norm.clip(min=self.clip_norm)
-            return [
-                (one, grad * scale.astype(grad.dtype) if getattr(one, "need_clip", True) else grad)
-                for one, grad in pairs
-            ]
-
-
-def _squared_norm(grad: paddle.Tensor) -> paddle.Tensor:
-    if grad.is_selected_rows():
-        clip = paddle.nn.clip
-        grad = clip.get_tensor_from_selected_rows(clip.merge_selected_rows(grad))
-    wide = grad if grad.dtype in (paddle.float32, paddle.float64) else grad.astype("float32")
-    return wide.square().sum().reshape([1]).astype("float64")

@@ -71,13 +71,6 @@ def test_the_run_learns_and_clips(on_gpu, on_one_rank):
     assert norm > 2 * case.CLIP and on_one_rank[-1] < on_one_rank[0] / 2
 
 
-@pytest.mark.parametrize("job", ["sharding_v1", "tensor_parallelism"])
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_other_layouts_are_refused_by_name(tmp_path, backend, job):
-    run_local_ranks([__file__, job, str(tmp_path)], 2, on_gpu=backend != "gloo", timeout=120)
-    assert (tmp_path / "refused").exists()
-
-
 def test_groups_form_whichever_rank_is_late(tmp_path):
     run_local_ranks([__file__, "late_ranks", str(tmp_path)], 4, on_gpu=False, timeout=60)
     assert [(tmp_path / str(rank)).read_text() for rank in range(4)] == [str([6] * 8)] * 4
@@ -110,30 +103,6 @@ def late_ranks(folder, rank, size):
     for total, group in zip(sums, groups):
         dist.all_reduce(total, group=group)
     (folder / str(rank)).write_text(str([total.item() for total in sums]))
-
-
-def tensor_parallelism(folder, rank, size):
-    start_fleet(dp_degree=1, mp_degree=size)
-    model = case.make_model()
-    with pytest.raises(ValueError, match="started with tensor parallelism"):
-        pmd.distributed_optimizer(case.adamw(model), model)
-    with pytest.raises(ValueError, match="started with tensor parallelism"):
-        pmd.save_checkpoint(folder, model)
-    (folder / "refused").touch()
-
-
-def sharding_v1(folder, rank, size):
-    paddle.distributed.init_parallel_env()
-    early = case.make_model()
-    fleet = start_fleet(dp_degree=1, sharding_degree=size)
-    for attempt in (
-        case.make_model,
-        lambda: pmd.distributed_optimizer(case.adamw(early), early),
-        lambda: pmd.distributed_optimizer(fleet.distributed_optimizer(case.adamw(early)), early),
-    ):
-        with pytest.raises(ValueError, match="sharding V1"):
-            attempt()
-    (folder / "refused").touch()
 
 
 def train(folder, rank, size):

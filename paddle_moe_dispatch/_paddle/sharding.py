@@ -1,0 +1,203 @@
+"""Fleet's sharding optimizers, made to shard each parameter over a group of its own.
+
+V1 gives each parameter to one rank. V2 (`split_param`) lays parameters end to end in buffers, and
+gives each rank a run of each buffer. Either way, one bare optimizer holds all of a rank's state.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from . import IS_PADDLE_2, Group, paddle
+from .fleet import gradient_of, hybrid_configs, run_before
+from .optimizers import parameters_of, wrappers
+
+Runs = Sequence[tuple[Group, list[paddle.Tensor]]]
+"""Groups, each with the parameters that are sharded over it."""
+
+_BUFFER_BYTES = 2**28  # as in fleet
+
+
+class Shard(NamedTuple):
+    """The part of a parameter that this rank's optimizer keeps state for.
+
+    The state is kept for `holder`. Flattened, it starts with the values for the elements from
+    `start` to `stop` of the flattened parameter. Any further values are padding.
+    """
+
+    parameter: paddle.Tensor
+    holder: paddle.Tensor
+    start: int
+    stop: int
+
+
+def _classes() -> tuple[type, type]:
+    module = importlib.import_module(
+        "paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer"
+    )
+    return module.DygraphShardingOptimizer, module.DygraphShardingOptimizerV2
+
+
+def _is_v2(sharding: Any) -> bool:
+    return isinstance(sharding, _classes()[1])
+
+
+def sharding_optimizer(optimizer: Any) -> Any:
+    """The one among an optimizer's wrappers, or None."""
+    return next((one for one in wrappers(optimizer) if isinstance(one, _classes())), None)
+
+
+def whole_parameters(optimizer: Any) -> list[paddle.Tensor]:
+    """All that an optimizer trains, whichever ranks keep their state."""
+    if (sharding := sharding_optimizer(optimizer)) is None:
+        return parameters_of(wrappers(optimizer)[-1])
+    return list(vars(sharding).get("_origin_parameter_list", sharding._parameter_list))
+
+
+def shards_of(optimizer: Any) -> list[Shard]:
+    """What this rank keeps state for, under any optimizer, also before its first step."""
+    sharding = sharding_optimizer(optimizer)
+    if not _is_v2(sharding):
+        return [Shard(one, one, 0, int(one.size)) for one in parameters_of(wrappers(optimizer)[-1])]
+    shards = []
+    for buffer in sharding._comm_buffer_list:
+        for name, view in buffer._sharding_param_grad_view.items():
+            if view._param_begin < view._param_end:
+                holder, size = sharding._slice_params[name], int(view._param.size)
+                view.fill_slice_param(holder)
+                start, stop = (
+                    min(int(at - view._index), size) for at in (view._param_begin, view._param_end)
+                )
+                shards.append(Shard(view._param, holder, start, stop))
+    return shards
+
+
+@functools.cache
+def check_before_reduction(check: Callable[[Sequence[paddle.Tensor]], None]) -> None:
+    """`check` gets the parameters of each sharding optimizer that would take no notice of their
+    `color`, and that `Resharded` has not seen to."""
+
+    def before(sharding: Any, *arguments: Any, **options: Any) -> None:
+        if "_is_resharded" not in vars(sharding):
+            check(whole_parameters(sharding))
+
+    for kind in _classes()[: 2 if IS_PADDLE_2 else 1]:
+        run_before(kind, "reduce_gradients", before)
+
+
+class Resharded:
+    """Rearranges a sharding optimizer that has made no step, and then reduces its gradients.
+
+    Args:
+        sharding: from `sharding_optimizer`.
+        dense: the parameters to shard over fleet's sharding group.
+        others: the rest. A group may be this rank alone.
+    """
+
+    def __init__(self, sharding: Any, dense: list[paddle.Tensor], others: Runs) -> None:
+        self._sharding, self._dense = sharding, {id(one) for one in dense}
+        runs = [(sharding._hcg.get_sharding_parallel_group(), dense), *others]
+        arrange = _arrange_v2 if _is_v2(sharding) else _arrange_v1
+        arrange(sharding, [(group, parameters) for group, parameters in runs if parameters])
+        sharding._is_resharded = True
+
+    def reduce(self) -> None:
+        """Give each rank the mean gradient of its shards, over the group that they are of."""
+        sharding = self._sharding
+        if _is_v2(sharding) and not vars(sharding).get("sd_release_grads"):
+            _return_gradients_to_buffers(sharding)
+        sharding.reduce_gradients(whole_parameters(sharding), sharding._hcg)
+
+    def average_dense(self, group: Group, all_reduce: Callable[..., None]) -> None:
+        """Average this rank's shards of the dense gradients over ranks that have the same."""
+        sharding = self._sharding
+        if not _is_v2(sharding):
+            mine = sharding._rank2params[sharding._sharding_rank]
+            all_reduce([one for one in mine if id(one) in self._dense], group, group.nranks)
+            return
+        # Fleet's own way misses the first step, before which it has made no slices.
+        for buffer in sharding._comm_buffer_list:
+            if id(buffer.params[0]) in self._dense and (shard := buffer.grad_storage) is not None:
+                if not getattr(buffer, "_free_grads_in_comm", False):
+                    size, rank = (
+                        shard._numel() // buffer._comm_group.nranks,
+                        buffer._comm_group.rank,
+                    )
+                    shard = shard._slice(rank * size, (rank + 1) * size)
+                shard.scale_(1 / group.nranks)
+                paddle.distributed.all_reduce(shard, group=group)
+
+
+def _arrange_v1(sharding: Any, runs: Runs) -> None:
+    """An optimizer of the same class for each group deals, reduces and broadcasts its run."""
+    parts, mine = [], []
+    for group, parameters in runs:
+        if group.nranks == 1:
+            mine += parameters
+            continue
+        no_optimizer = SimpleNamespace(_parameter_list=parameters, _apply_optimize=_do_nothing)
+        parts.append(type(sharding)(no_optimizer, _ShardingOver(group)))
+        parts[-1]._is_resharded = True
+        mine += parts[-1]._rank2params[group.rank]
+
+    def reduce_gradients(*_: Any) -> None:
+        for part in parts:
+            part.reduce_gradients(part._parameter_list, part._hcg)
+
+    def broadcast_parameters() -> None:
+        for part in parts:
+            part._sharding_sync_parameters()
+
+    sharding.reduce_gradients = reduce_gradients
+    sharding._sharding_sync_parameters = broadcast_parameters
+    sharding._rank2params = {sharding._sharding_rank: mine}
+    sharding._param2rank = {one.name: None for one in sharding._parameter_list}
+    sharding._param2rank |= {one.name: sharding._sharding_rank for one in mine}
+    sharding._set_inner_opt_attr("_parameter_list", mine)
+    sharding._set_inner_opt_attr("_param_groups", mine)
+
+
+class _ShardingOver:
+    """What a sharding optimizer asks of fleet's topology."""
+
+    def __init__(self, group: Group) -> None:
+        self.get_sharding_parallel_group = lambda: group
+        self.get_sharding_parallel_world_size = lambda: group.nranks
+        self.get_sharding_parallel_rank = lambda: group.rank
+
+
+def _arrange_v2(sharding: Any, runs: Runs) -> None:
+    """Paddle 3 has already kept the runs apart, by their `color`."""
+    if IS_PADDLE_2:
+        helper = importlib.import_module("paddle.distributed.fleet.utils.tensor_fusion_helper")
+        steps = hybrid_configs()["sharding_configs"].accumulate_steps
+        buffers = sharding._comm_buffer_list = []
+        for group, parameters in runs:
+            over = group if group.nranks > 1 else Group(0, -1, group.ranks)  # its rank would be -1
+            for some in helper.assign_group_by_size(parameters, _BUFFER_BYTES).values():
+                action = helper.HOOK_ACTION.REDUCE_SCATTER
+                buffers.append(helper.FusedCommBuffer(len(buffers), some, over, steps, action))
+    for buffer in sharding._comm_buffer_list:
+        if buffer._comm_group.nranks == 1:  # on which collectives fail or warn
+            buffer._comm_grads = buffer.scale_grads = buffer.sync_params = _do_nothing
+
+
+def _return_gradients_to_buffers(sharding: Any) -> None:
+    """V2 takes each gradient to lie in its buffer. But a backward pass replaces a `grad` that has
+    been cleared, and a pipeline's `delay_scale_loss` replaces a `main_grad` too."""
+    for buffer in sharding._comm_buffer_list:
+        for view in buffer._sharding_param_grad_view.values():
+            home = buffer.grad_storage._slice(view._index, view._index + view._param._numel())
+            gradient = gradient_of(view._param)
+            if gradient is None:
+                home.zero_()
+            elif gradient.data_ptr() != home.data_ptr():
+                home.copy_(gradient.reshape([-1]), False)
+
+
+def _do_nothing(*arguments: Any, **options: Any) -> None:
+    pass

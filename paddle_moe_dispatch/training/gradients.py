@@ -1,0 +1,116 @@
+"""From the gradients that a rank's backward passes leave, to those of the whole batch.
+
+The batch's loss is the mean of the ranks' losses, and tensor-parallel ranks share one loss.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .._paddle import paddle
+from .._paddle.fleet import all_reduce_gradients, gradient_of
+from .._paddle.sharding import Resharded, sharding_optimizer, whole_parameters
+from ..comm.groups import Group
+from . import marks
+from .layout import Layout, size_of
+
+
+@dataclass(frozen=True)
+class ExpertRun:
+    """Experts' parameters whose gradient is the sum over `replicas`, divided by `divisor`."""
+
+    replicas: Group
+    divisor: int
+    parameters: list[paddle.Tensor]
+
+    @property
+    def trained(self) -> list[paddle.Tensor]:
+        return [one for one in self.parameters if not one.stop_gradient]
+
+    def fill_missing_gradients(self) -> None:
+        """Replicas must sum the same list, even if an expert left a parameter unused on one."""
+        for parameter in self.trained if self.replicas.nranks > 1 else []:
+            if gradient_of(parameter) is None:
+                with paddle.set_grad_enabled(True):
+                    parameter.clone().backward(paddle.zeros_like(parameter))
+
+
+def expert_runs(parameters: Iterable[paddle.Tensor], layout: Layout) -> list[ExpertRun]:
+    """The spread experts among `parameters`, in an order that all ranks share."""
+    runs: dict[tuple[tuple[int, ...], int], ExpertRun] = {}
+    for parameter in filter(marks.is_expert, parameters):
+        replicas, divisor = marks.replicas(parameter), len(layout.stage_ranks)
+        if marks.layer_mark(parameter).sequence_parallel:  # so experts see a token only once
+            divisor //= layout.tensor_size
+        run = runs.setdefault((tuple(replicas.ranks), divisor), ExpertRun(replicas, divisor, []))
+        run.parameters.append(parameter)
+    return [runs[key] for key in sorted(runs)]
+
+
+def is_partial(parameter: paddle.Tensor) -> bool:
+    """Whether its gradient is left for us to sum over the tensor-parallel ranks. One that the user
+    has marked as `sequence_parallel` is summed by the hooks of Paddle's that go with that mark."""
+    return (
+        marks.layer_mark(parameter).sequence_parallel
+        and not parameter.is_distributed
+        and not getattr(parameter, "sequence_parallel", False)
+    )
+
+
+def count_copies(parameter: paddle.Tensor, layout: Layout) -> int:
+    """How many ranks of the stage hold this same parameter."""
+    if marks.is_expert(parameter):
+        return int(marks.replicas(parameter).nranks)
+    is_split = getattr(parameter, "is_distributed", False)
+    return len(layout.token_ranks if is_split else layout.stage_ranks)
+
+
+def scale_gradients(parameters: Sequence[paddle.Tensor], factor: float) -> None:
+    for gradient in map(gradient_of, parameters) if factor != 1 else ():
+        if gradient is not None:
+            gradient.scale_(factor)
+
+
+class Reduction:
+    """What must come before each step of an optimizer. Making one shards the experts' state over
+    their replicas, if the optimizer shards."""
+
+    def __init__(self, optimizer: Any, experts: Sequence[paddle.Tensor], layout: Layout) -> None:
+        self._layout, self._shards = layout, None
+        parameters = whole_parameters(optimizer)
+        self._dense = [one for one in parameters if not marks.is_expert(one)]
+        self._partial = list(filter(is_partial, self._dense))
+        # With no more than data parallelism, one optimizer sees to the whole model's experts.
+        self._runs = expert_runs(parameters if layout.is_hybrid else experts, layout)
+        if (sharding := sharding_optimizer(optimizer)) is not None:
+            others = [(run.replicas, run.parameters) for run in self._runs]
+            self._shards = Resharded(sharding, self._dense, others)
+
+    def copies_after(self, parameter: paddle.Tensor) -> int:
+        """How many ranks of the stage give their optimizer each element of its gradient."""
+        copies = count_copies(parameter, self._layout)
+        if not self._shards:
+            return copies
+        return 1 if marks.is_expert(parameter) else copies // size_of(self._layout.sharding)
+
+    def run(self) -> None:
+        layout = self._layout
+        with paddle.no_grad():
+            if layout.tensor and self._partial:
+                all_reduce_gradients(self._partial, layout.tensor, divisor=1)
+            for run in self._runs:
+                run.fill_missing_gradients()
+                if self._shards or run.replicas.nranks == 1:  # sharding takes their mean
+                    scale_gradients(run.trained, run.replicas.nranks / run.divisor)
+                elif run.trained:
+                    all_reduce_gradients(run.trained, run.replicas, run.divisor)
+            if self._shards:
+                self._shards.reduce()
+            if not (layout.is_hybrid and layout.data):  # `DataParallel` has averaged the rest
+                return
+            if self._shards:
+                self._shards.average_dense(layout.data, all_reduce_gradients)
+            elif self._dense:
+                all_reduce_gradients(self._dense, layout.data, layout.data.nranks)
