@@ -69,6 +69,8 @@ def assert_gradients(rng, found, state, total):
 
 def scaler_at(scale):
     """A `GradScaler` that is on, as on the CPU it otherwise never is."""
+    if paddle.get_device() != "cpu":
+        return paddle.amp.GradScaler(init_loss_scaling=float(scale))
     scaler = paddle.amp.GradScaler(enable=False)
     scaler._enable, scaler._scale = True, tensor(np.array([scale], np.float32))
     return scaler
