@@ -62,3 +62,8 @@ def elements(tensor: paddle.Tensor, begin: int, end: int) -> paddle.Tensor:
 def has_values(tensor: paddle.Tensor) -> bool:
     """A parameter that was made under `paddle.LazyGuard` has none at first."""
     return bool(tensor._is_initialized())
+
+
+def deferred_initializer(parameter: paddle.Tensor) -> Any:
+    """What `parameter.initialize()` would call, or None if it has no need to."""
+    return getattr(parameter, "_init_func", None)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 from .. import _arguments as check
 from .._native.tensors import zeros
-from .._paddle import keep_random_state, paddle, without_amp
+from .._paddle import paddle, without_amp
 from .._paddle.tracing import eager_only, untraced
 from ..dispatch.handle import Dispatched
 from ..ops.permutation import unpermute
 from ..ops.route import routemap_digest
 from .gradients import attach
+from .seeds import Seeds, draw_later_from_here, own_seeds
 
 
 class SwiGLU(paddle.nn.Layer):
@@ -43,27 +43,28 @@ class SwiGLU(paddle.nn.Layer):
         return self.down_proj(paddle.nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
-@contextmanager
-def own_seeds() -> Iterator[Callable[[int], object]]:
-    """Gives a function that seeds Paddle's generators for the expert of an id.
+class ExpertsById(paddle.nn.LayerDict):
+    """Experts under their global ids, so that a parameter's path is the same on any rank."""
 
-    In all, they advance by one draw. So neither an expert nor the layers made after it depend on
-    which experts this rank holds.
-    """
-    first_seed = paddle.randint(1, 2**30, [1], "int64").item()
-    restore_random_state = keep_random_state()
-    try:
-        yield lambda expert_id: paddle.seed(first_seed + expert_id)
-    finally:
-        restore_random_state()
+    def __init__(self, seeds: Seeds) -> None:
+        super().__init__()
+        self._seeds = seeds
+
+    def apply(self, fn: Callable[[paddle.nn.Layer], None]) -> ExpertsById:
+        """What `fn` draws for an expert comes from a seed of that expert's own."""
+        with self._seeds.renewed() as seed_for:
+            for expert_id, expert in self.items():
+                seed_for(int(expert_id))
+                expert.apply(fn)
+        fn(self)
+        return self
 
 
 def make_experts(
     make_expert: Callable[[int], paddle.nn.Layer], expert_ids: Sequence[int]
-) -> paddle.nn.LayerDict:
-    """Experts under their global ids, so that a parameter's path is the same on any rank."""
-    experts = paddle.nn.LayerDict()
+) -> ExpertsById:
     with own_seeds() as seed_for:
+        experts = ExpertsById(seed_for)
         for expert_id in expert_ids:
             seed_for(expert_id)
             expert = make_expert(expert_id)
@@ -72,6 +73,7 @@ def make_experts(
                     f"experts({expert_id}) is of type {type(expert).__name__};"
                     " expected a paddle.nn.Layer"
                 )
+            draw_later_from_here(expert.parameters())
             experts[str(expert_id)] = expert
     return experts
 
