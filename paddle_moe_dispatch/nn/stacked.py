@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._native.tensors import read
-from .._paddle import paddle
+from .._paddle import paddle, without_amp
 from .._paddle.layers import KeyAdapter, initialize, is_init_deferred
-from .._paddle.tensors import overwrite
+from .._paddle.tensors import row_view
 from ..ops.experts import ACTIVATIONS
 from .experts import own_seeds
 
@@ -60,27 +60,18 @@ class StackedExperts(KeyAdapter):
         setattr(self, name, parameter)
 
     def _draw(self, seed_for: Callable[[int], object], has_bias: bool) -> None:
-        """Give each expert the values of a `SwiGLU` from its seed. They are put together in host
-        memory, so the device holds only one `Linear` beside the stacks."""
-        places = {
-            key: (name, part) for name, own in self.parts().items() for key, part in own.items()
-        }
-        stacks: dict[str, NDArray[Any]] = {}
-        for expert_id in self.expert_ids:
+        """Give each expert the values of a `SwiGLU` from its seed, one matrix at a time."""
+        for row, expert_id in enumerate(self.expert_ids):
             seed_for(expert_id)
-            for linears, rows, columns in self._layout.values():
-                for linear in linears:
-                    drawn = paddle.nn.Linear(rows, columns, bias_attr=None if has_bias else False)
-                    for kind, parameter in drawn.named_parameters():
-                        (name, part), values = (
-                            places[f"{expert_id}.{linear}.{kind}"],
-                            read(parameter),
-                        )
-                        if name not in stacks:
-                            stacks[name] = np.empty(getattr(self, name).shape, values.dtype)
-                        stacks[name][part] = values
-        for name, values in stacks.items():
-            overwrite(getattr(self, name), values)
+            for matrix, (linears, *shape) in self._layout.items():
+                drawn = [
+                    paddle.nn.Linear(*shape, bias_attr=None if has_bias else False) for _ in linears
+                ]
+                for name, kind in [(matrix, "weight"), (f"{matrix}_bias", "bias")][: 1 + has_bias]:
+                    parts = [getattr(linear, kind).detach() for linear in drawn]
+                    with without_amp():
+                        values = paddle.concat(parts, -1).unsqueeze(0)
+                    put_rows(getattr(self, name), row, values)
 
     def parts(self) -> dict[str, dict[str, Part]]:
         """For each parameter's name, its parts under their keys in a `MoELayer`'s `experts`."""
@@ -126,6 +117,11 @@ class StackedExperts(KeyAdapter):
                     raise ValueError(f"{key} is {_dtype_of(values)}; expected {_dtype_of(stack)}")
                 stack[part] = values
         return missing
+
+
+def put_rows(stack: paddle.Tensor, first: int, rows: paddle.Tensor) -> None:
+    """Overwrite a stack's rows from `first` on, with a tensor of its dtype and place."""
+    row_view(stack.detach(), first, first + rows.shape[0]).copy_(rows, False)
 
 
 def _values_of(tensor: Any) -> NDArray[Any]:
