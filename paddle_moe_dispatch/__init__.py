@@ -5,6 +5,7 @@ Importing the package registers its operators, and builds them first if need be.
 
 from . import _moved, compat
 from ._native.library import LIBRARY as _LIBRARY
+from .checkpoint.pretrained.families import MODEL_FAMILIES, ModelFamily
 from .checkpoint.state import gather_state_dict, load_checkpoint, save_checkpoint
 from .comm.groups import new_group, safe_gloo_groups
 from .dispatch.all_to_all import moe_a2a_dispatch
@@ -32,12 +33,14 @@ __version__ = "0.1.0"
 _moved.register()
 
 __all__ = [
+    "MODEL_FAMILIES",
     "Dispatched",
     "Dispatcher",
     "ExpertChoiceRouter",
     "ExpertLoad",
     "FusedMoE",
     "MoELayer",
+    "ModelFamily",
     "PeerOptions",
     "Route",
     "SwiGLU",

@@ -24,10 +24,12 @@ MAY_IMPORT = {
     "ops": f"{BASICS}|_native|ops",
     "comm": f"{BASICS}|comm",
     "dispatch": f"{BASICS}|_native|ops|comm|dispatch",
-    "nn": rf"{BASICS}|_native\.(autograd|ops\.Maybe)|ops|comm\.groups|{PUBLIC_SIDE}|nn|training",
+    "nn": rf"{BASICS}|_native\.(autograd|ops\.Maybe)|ops|comm|{PUBLIC_SIDE}|nn|training"
+    r"|checkpoint\.pretrained",
     "training": rf"{BASICS}|comm|{PUBLIC_SIDE}|nn\.layer|training",
     "checkpoint": rf"{BASICS}|comm|nn\.layer|training|checkpoint",
-    "compat": f"{BASICS}|ops|{PUBLIC_SIDE}|compat",
+    "checkpoint.pretrained": r"_arguments|checkpoint\.(pretrained|tensor_files)",
+    "compat": rf"{BASICS}|ops|comm\.(groups|collectives)|{PUBLIC_SIDE}|nn\.layer|training|compat",
 }
 
 

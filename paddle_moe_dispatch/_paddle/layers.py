@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from . import paddle
@@ -14,6 +15,25 @@ def is_init_deferred() -> bool:
     """Whether parameters are being made under `paddle.LazyGuard`, and so get no values yet."""
     module = importlib.import_module("paddle.nn.initializer.lazy_init")
     return bool(module.lazy_init_helper().state)
+
+
+def deferred_init() -> AbstractContextManager[Any]:
+    """`paddle.LazyGuard`, which on its own would end an outer one too."""
+    guard: AbstractContextManager[Any] = nullcontext() if is_init_deferred() else paddle.LazyGuard()
+    return guard
+
+
+def give_memory(tensor: paddle.Tensor, memory: paddle.Tensor) -> None:
+    """Put a parameter or a buffer on another tensor's memory, whose dtype it takes."""
+    tensor.get_tensor()._share_data_with(memory.get_tensor())
+    if getattr(tensor, "_init_func", None):
+        # A model that is built under `LazyGuard` has `initialize` called on all its parameters.
+        tensor._init_func = _keep_values if is_init_deferred() else None
+        tensor._init_op_creator = None
+
+
+def _keep_values(*_: Any) -> None:
+    pass
 
 
 def initialize(parameter: paddle.Tensor) -> None:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .. import _arguments as check
 from .._native.tensors import place_for, read
 from .._paddle import amp_dtype, dtype_name, paddle
 from .._paddle.tensors import is_on
 from .._paddle.tracing import eager_only
+from ..checkpoint.pretrained.block import Origin
 from ..dispatch.handle import Counts, Dispatched
 from ..ops.experts import ACTIVATIONS, expert_rows, routed_mlp
 from ..ops.permutation import permute, permute_weights, unpermute
@@ -20,6 +23,7 @@ from ..ops.route import routemap_digest
 from ..ops.shapes import cast
 from .experts import scale_rows
 from .layer import MoELayer
+from .pretrained import gather_block, load_block
 from .stacked import StackedExperts
 
 
@@ -42,7 +46,7 @@ class FusedMoE(MoELayer):
         options: every keyword of `MoELayer` but `experts`. Here `always_check` is off by default.
 
     Returns:
-        When called on `[..., H]`: `[..., H]`. A second argument, `seq_lens`, goes to the router.
+        When called on `[..., H]`, with optional `seq_lens` or `mask`: `[..., H]`.
 
     Attributes:
         experts: holds this rank's L experts, in ascending id, as the parameters `gate_up`
@@ -51,6 +55,8 @@ class FusedMoE(MoELayer):
         counts: the counts of the latest call or replay, for `ExpertLoad`. Asking for them waits
             for the GPU, and raises what the peer transport has found, as `sent.check()` does.
         aux_loss: the balancing loss of the latest call in training mode, unweighted and detached.
+        z_loss: the z-loss of the latest call in training mode, unweighted and detached.
+        origin: after `from_pretrained`, the form of the source, whose `prefix` is the block's name.
 
     Examples:
         >>> import paddle, paddle_moe_dispatch as pmd
@@ -61,6 +67,7 @@ class FusedMoE(MoELayer):
     """
 
     _checks_by_default = False  # a check makes the host wait, and no code of the user's needs it
+    origin: Origin | None = None
 
     def __init__(
         self,
@@ -84,6 +91,53 @@ class FusedMoE(MoELayer):
         )
         sizes = hidden_size, intermediate_size, num_experts, top_k
         super().__init__(*sizes, experts=stack, **options)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        folder: str | os.PathLike[str],
+        prefix: str | int,
+        *,
+        dtype: Any = None,
+        config: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> FusedMoE:
+        """Build one MoE block of a Hugging Face model, of a family in `MODEL_FAMILIES`.
+
+        Every rank of the layer's group must call this. Each reads only its own experts, and an
+        error on one raises on all.
+
+        Args:
+            folder: holds `config.json`, and `model.safetensors` or shards with their index.
+            prefix: the block's name, such as `"model.layers.3.mlp"`, or the layer's index.
+            dtype: the parameters'. By default the stored one, or bfloat16 for float8 and MXFP4. A
+                router that is stored as float32 beside narrower experts stays float32.
+            config: entries that replace those of `config.json`.
+            options: the layer's, such as `group`. They override what the config sets.
+
+        Returns:
+            The layer, on the current device.
+        """
+        layer, origin = load_block(cls, folder, prefix, dtype, config, options)
+        layer.origin = origin
+        return layer
+
+    def to_pretrained(
+        self, prefix: str | int | None = None, *, dtype: Any = None
+    ) -> dict[str, NDArray[Any]]:
+        """Give back the weights of a layer from `from_pretrained`, in the form of their source.
+
+        Every rank of the layer's group must call this, and each gets the whole block.
+
+        Args:
+            prefix: the block's name, or the layer's index. By default the one that was loaded.
+            dtype: the arrays'. By default each has the dtype that it was stored in, and one that
+                was quantised has bfloat16 and the name that an unquantised model gives it.
+
+        Returns:
+            NumPy arrays under the source's names, for `safetensors.numpy.save_file`.
+        """
+        return gather_block(self, self.origin, prefix, dtype)
 
     def _make_experts(self, make_stack: Callable[[Any], paddle.nn.Layer]) -> paddle.nn.Layer:
         return make_stack(self.dispatcher.local_experts)

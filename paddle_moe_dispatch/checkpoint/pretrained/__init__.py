@@ -1,0 +1,1 @@
+"""The MoE blocks of Hugging Face models, as NumPy arrays. Nothing here imports a layer."""
