@@ -3,6 +3,9 @@ import re
 import pytest
 from support.capabilities import require_cpu_predictor, require_gpu_kernel
 from support.processes import BACKENDS, DEVICES, ROOT, output_of, variables_for
+from support.published import CASES, assert_same_arrays, stored_in, under
+
+import paddle_moe_dispatch as pmd
 
 each_device = pytest.mark.parametrize("where", DEVICES)
 
@@ -36,3 +39,20 @@ def test_the_readmes_first_program(where):
         r"```python\n(.*?)```\s+```text\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
     ).groups()
     assert output_of("-c", program, **variables_for(where)) == expected
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_fine_tuning_a_published_block(backend, tmp_path):
+    source, output, block = (
+        CASES / "transformers4/qwen3_moe",
+        tmp_path / "tuned",
+        "model.layers.1.mlp",
+    )
+    printed = output_of("examples/fine_tune_pretrained.py", output, **variables_for(backend))
+    assert "rank 1 holds experts 3 to 5" in printed
+    losses = [float(one) for one in re.findall(r"loss (\S+)", printed)]
+    assert losses[-1] < losses[0] / 10
+    before, after = stored_in(source), stored_in(output)
+    assert before.keys() == after.keys()
+    assert {key for key in before if (before[key] != after[key]).any()} == set(under(block, before))
+    assert_same_arrays(pmd.FusedMoE.from_pretrained(output, 1).to_pretrained(), under(block, after))
