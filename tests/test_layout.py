@@ -22,7 +22,7 @@ MAY_IMPORT = {
     "_paddle": "_paddle",
     "_native": "_paddle|_native",
     "ops": f"{BASICS}|_native|ops",
-    "comm": f"{BASICS}|comm",
+    "comm": rf"{BASICS}|_native\.functions\.leave_room|comm",
     "dispatch": f"{BASICS}|_native|ops|comm|dispatch",
     "nn": rf"{BASICS}|_native\.(autograd|ops\.Maybe)|ops|comm|{PUBLIC_SIDE}|nn|training"
     r"|checkpoint\.pretrained",

@@ -14,7 +14,7 @@ from .._paddle import paddle, without_amp
 from .._paddle.layers import KeyAdapter, initialize, is_init_deferred
 from .._paddle.tensors import row_view
 from ..ops.experts import ACTIVATIONS
-from .experts import own_seeds
+from .seeds import draw_later_from_here, own_seeds
 
 Part = tuple[Any, ...]
 """A NumPy index into a stacked parameter."""
@@ -45,6 +45,17 @@ class StackedExperts(KeyAdapter):
                 self._add(f"{name}_bias", [len(linears) * columns], has_bias)
             if not is_init_deferred():
                 self._draw(seed_for, has_bias)
+            elif self.expert_ids:
+                seed_for(self.expert_ids[0])
+                draw_later_from_here(self.parameters())
+        self._seeds = seed_for
+
+    def apply(self, fn: Callable[[paddle.nn.Layer], None]) -> StackedExperts:
+        """What `fn` draws comes from a seed of this rank's first expert."""
+        with self._seeds.renewed() as seed_for:
+            seed_for(min(self.expert_ids, default=0))
+            fn(self)
+        return self
 
     def _add(self, name: str, shape: list[int], is_wanted: bool) -> None:
         if not (is_wanted and self.expert_ids):

@@ -94,6 +94,7 @@ def test_json_that_windows_saved(tmp_path, encoding):
         ("4/deepseek_v3", {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "ep_size": 1}, []),
         ("4/deepseek_v2", {"scoring_func": "softmax", "moe_layer_freq": 1}, ["mlp_bias"]),
         ("4/ernie4_5_moe", {"moe_use_aux_free": True, "moe_capacity": [6] * 3}, ["moe_norm_min"]),
+        ("4/ernie4_5_moe", {"moe_gate": "topk", "sinkhorn_2gate": True}, []),
         ("4/gpt_oss", {"swiglu_limit": 7, "experts_per_token": 2}, []),
         # Absent keys have transformers' defaults.
         ("4/deepseek_v3", {}, ["norm_topk_prob", "routed_scaling_factor", "n_shared_experts"]),

@@ -145,7 +145,6 @@ MODEL_FAMILIES: dict[str, ModelFamily] = {
             "moe_norm_gate_logits": {True: {}},
             "moe_norm_min": {1e-12: {}},
             "moe_group_experts": {False: {}},
-            "sinkhorn_2gate": {False: {}},
             "use_bias": {False: {}},
         },
         selection_bias=(
