@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import Any, Literal, overload
 
 from .. import _arguments as check
 from .._arguments import Rows, SameRows
 from .._native import ops
+from .._native.quantize import quantize_permute
 from .._paddle import HAS_FLOAT8, dtype_name, paddle
 from .._paddle.tracing import untraced
+from .quantize import Pair, quantizable
 from .route import Route
 
 
@@ -20,17 +22,30 @@ def _route(value: Any) -> Route:
     return value
 
 
+@overload
+def permute(x: SameRows, route: Route, *, quantize: Literal[False] = False) -> SameRows: ...
+@overload
+def permute(
+    x: paddle.Tensor, route: Route, *, quantize: Literal[True], power_of_two: bool = False
+) -> Pair: ...
+@overload
+def permute(x: Rows, route: Route, *, quantize: bool, power_of_two: bool = False) -> Rows: ...
+
+
 @untraced
-def permute(x: SameRows, route: Route) -> SameRows:
+def permute(x: Rows, route: Route, *, quantize: bool = False, power_of_two: bool = False) -> Rows:
     """Copy each token to its rows, bit for bit: `y[route.row_map[t, k]] = x[t]`.
 
     Args:
         x: `[T, H]` of any dtype, or float8 rows with their scales `(x, scale)`. Scales are
             `[T, S]`, float32 or int32 that packs four ue8m0.
         route: from `routemap_digest`.
+        quantize: give the bits of `permute(quantize(x), route)`, in one pass.
+        power_of_two: `quantize`'s option.
 
     Returns:
-        `[N, H]` with zeros on padding, or a pair if `x` is one. Differentiable, except for float8.
+        `[N, H]` with zeros on padding, or a pair for a pair and with `quantize`. Differentiable,
+        except for float8.
 
     Examples:
         >>> import paddle, paddle_moe_dispatch as pmd
@@ -38,9 +53,16 @@ def permute(x: SameRows, route: Route) -> SameRows:
         >>> pmd.permute(paddle.to_tensor([[1.0], [2.0], [3.0]]), route).tolist()
         [[2.0], [0.0], [1.0], [3.0]]
     """
+    power_of_two = check.flag(power_of_two, "power_of_two")
+    if check.flag(quantize, "quantize"):
+        maps = _route(route).row_map, route.expert_indices
+        y, y_scale = quantize_permute(quantizable(x), *maps, power_of_two)
+        return y, y_scale
+    if power_of_two:
+        raise ValueError("power_of_two has no effect without quantize=True")
     rows, scale = check.rows_and_scale(x, "x")
     y, y_scale = ops.permute(rows, scale, _route(route).row_map, route.expert_indices)
-    return cast(SameRows, check.paired(y, y_scale, scale))
+    return check.paired(y, y_scale, scale)
 
 
 @untraced

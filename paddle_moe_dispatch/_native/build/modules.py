@@ -39,6 +39,7 @@ MODULES = {
         Module("expert_choice"),
         Module("experts", _WITH_HOPPER),
         Module("peer", needs_cuda=True),
+        Module("quantize"),
         Module("router", _WITH_HOPPER),
     )
 }

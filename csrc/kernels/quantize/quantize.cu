@@ -1,0 +1,366 @@
+// The quantising scatter. A warp loads one chunk of a token's columns once, quantises it in
+// registers, and stores it to each of the token's rows. Eight lanes share a block of 128 columns.
+#include "kernels/quantize/quantize.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+
+#include "kernels/common/slots.cuh"
+#include "kernels/gather/pack.cuh"
+#include "kernels/quantize/rounding.h"
+
+namespace pmd {
+namespace {
+
+constexpr int kLaneColumns = 16;
+constexpr int kLanesPerScale = kColumnsPerScale / kLaneColumns;
+constexpr int kPartColumns = kWarpSize * kLaneColumns;  // a chunk has one or two such parts
+constexpr int kThreads = 128;
+constexpr int kWarps = kThreads / kWarpSize;
+
+struct Tuning {
+  int parts;
+  int wave_bytes_per_sm;
+  int early_waves;
+
+  // With few rows to a token, a warp needs two parts for its bytes to outlast its instructions.
+  static Tuning For(int top_k) { return {top_k <= 2 ? 2 : 1, 48 << 10, 2}; }
+};
+
+// Brings the tokens into L2 a wave at a time, since DRAM loses bandwidth each time it switches
+// between reads and writes. The first waves are fetched while the digest runs and DRAM is idle.
+// After those, the first thread blocks of each wave fetch the next one, a piece each.
+struct ReadAhead {
+  static constexpr int kBlocksPerPiece = 8;
+
+  uint32_t wave_pieces;  // 0 turns it off
+  uint32_t early_pieces;
+  uint32_t piece_bytes;
+  int64_t total_bytes;
+
+  static ReadAhead Of(Tuning tuning, int num_sms, int64_t num_tokens, int64_t token_bytes,
+                      uint32_t chunks) {
+    const uint32_t piece_bytes = RoundUp(token_bytes * kWarps * kBlocksPerPiece / chunks, 16);
+    const uint32_t wave_pieces = CeilDiv(num_sms * tuning.wave_bytes_per_sm, piece_bytes);
+    return {wave_pieces, tuning.early_waves * wave_pieces, piece_bytes, num_tokens * token_bytes};
+  }
+
+  __device__ void Early(const void* tokens) const {
+    if (threadIdx.x == 0 && blockIdx.x < early_pieces) Fetch(tokens, blockIdx.x);
+  }
+  __device__ void Next(const void* tokens) const {
+    if (threadIdx.x != 0 || wave_pieces == 0) return;
+    const uint32_t wave = blockIdx.x / (wave_pieces * kBlocksPerPiece);
+    const uint32_t in_wave = blockIdx.x - wave * wave_pieces * kBlocksPerPiece;
+    const uint32_t piece = (wave + 1) * wave_pieces + in_wave;
+    if (in_wave < wave_pieces && piece >= early_pieces) Fetch(tokens, piece);
+  }
+
+ private:
+  __device__ void Fetch(const void* tokens, uint32_t piece) const {
+    const int64_t at = int64_t{piece} * piece_bytes;
+    if (at >= total_bytes) return;
+    BulkPrefetchToL2(static_cast<const char*>(tokens) + at,
+                     Min<int64_t>(piece_bytes, total_bytes - at));
+  }
+};
+
+struct Layout {
+  uint32_t row_chunks;
+  WarpTasks tasks;  // one more chunk if there are side planes
+  PaddingShare padding;
+  ReadAhead ahead;
+};
+
+// The fast kernel is launched only where its sizes fit 32 bits. Telling the compiler so spares it
+// half of the arithmetic on addresses.
+template <bool kGeneral>
+__device__ __forceinline__ auto Size(int64_t size) {
+  return static_cast<std::conditional_t<kGeneral, int64_t, uint32_t>>(size);
+}
+
+// A lane's columns, as they were loaded. Those past the row's end are zeros.
+template <typename T, bool kAligned>
+__device__ __forceinline__ Pack<T, kLaneColumns> LoadColumns(const T* from, int count) {
+  Pack<T, kLaneColumns> pack{};
+  if constexpr (kAligned) {
+#pragma unroll
+    for (int i = 0; i < sizeof(pack) / 16; ++i) {
+      if (count == 0) continue;
+      // A streaming load frees its L2 line for the next wave's tokens.
+      const uint4 words = __ldcs(reinterpret_cast<const uint4*>(from) + i);
+      memcpy(pack.words + 4 * i, &words, 16);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kLaneColumns; ++i) {
+      const T element = i < count ? from[i] : T{};
+      memcpy(reinterpret_cast<char*>(pack.words) + i * sizeof(T), &element, sizeof(T));
+    }
+  }
+  return pack;
+}
+
+// The largest MagnitudeBits in this lane's block. The whole warp calls it.
+__device__ __forceinline__ uint32_t PeakOfBlock(const float (&values)[kLaneColumns]) {
+  float peak = 0;
+#pragma unroll
+  for (const float value : values) {
+#if __CUDA_ARCH__ >= 800
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(peak) : "f"(fabsf(value)));
+#else
+    peak = BitCast<float>(Max(BitCast<uint32_t>(peak), MagnitudeBits(value)));
+#endif
+  }
+  uint32_t bits = BitCast<uint32_t>(peak);
+#pragma unroll
+  for (int step = kLanesPerScale / 2; step > 0; step /= 2) {
+    bits = Max(bits, __shfl_xor_sync(kAllLanes, bits, step));
+  }
+  return bits;
+}
+
+// Divides many values by one divisor, with the bits of a true division, in three instructions
+// each. The product with the correctly rounded reciprocal is nearly right, and one fused
+// multiply-add finds the remainder that corrects it (Markstein's method). A quotient below 2^-60
+// may be inexact, but keeps its sign, and is zero as e4m3 either way.
+struct Divisor {
+  float value, reciprocal;
+
+  // For a `value` from 2^-43 to 2^120, infinity or NaN.
+  __device__ static Divisor Of(float value) {
+    // With infinity in the remainder, every quotient would be NaN.
+    return {fminf(value, FLT_MAX), 1.0f / value};
+  }
+
+  __device__ float Into(float dividend) const {
+    const float near = dividend * reciprocal;
+    // With the remainder's signs the other way round, -0 would become 0.
+    return fmaf(fmaf(near, value, -dividend), -reciprocal, near);
+  }
+};
+
+// The first value goes in the low byte.
+__device__ __forceinline__ uint32_t FourE4M3(float a, float b, float c, float d) {
+#if __CUDA_ARCH__ >= 900 || \
+    (__CUDA_ARCH__ == 890 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201)
+  // Written so, the second conversion also packs the word. CUDA's functions take three more steps.
+  uint32_t codes;
+  asm("{\n"
+      ".reg .b16 low, high;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+      "mov.b32 %0, {low, high};\n"
+      "}"
+      : "=r"(codes)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return codes;
+#else
+  return E4M3Bits(a) | E4M3Bits(b) << 8 | E4M3Bits(c) << 16 | uint32_t{E4M3Bits(d)} << 24;
+#endif
+}
+
+// A lane's part of a quantised row.
+struct Quantized {
+  uint32_t codes[kLaneColumns / 4];
+  float scale;
+
+  template <typename T>
+  __device__ static Quantized Of(const Pack<T, kLaneColumns>& pack, bool power_of_two) {
+    float values[kLaneColumns];
+    pack.WidenTo(values);
+    Quantized result;
+    result.scale = ScaleOf(PeakOfBlock(values), power_of_two);
+    const Divisor scale = Divisor::Of(result.scale);
+#pragma unroll
+    for (int i = 0; i < kLaneColumns; i += 4) {
+      result.codes[i / 4] = FourE4M3(scale.Into(values[i]), scale.Into(values[i + 1]),
+                                     scale.Into(values[i + 2]), scale.Into(values[i + 3]));
+    }
+    return result;
+  }
+
+  template <bool kAligned>
+  __device__ void StoreCodes(char* to, int count) const {
+    if constexpr (kAligned) {
+      // Streaming stores leave L2 to the prefetched tokens.
+      const uint4 words{codes[0], codes[1], codes[2], codes[3]};
+      if (count > 0) __stcs(reinterpret_cast<uint4*>(to), words);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kLaneColumns; ++i) {
+        if (i < count) to[i] = static_cast<char>(codes[i / 4] >> (i % 4 * 8));
+      }
+    }
+  }
+};
+
+// The rows that one warp writes: its token's, and its share of the padding. Making this issues the
+// loads. Only the `kGeneral` form takes more than 32 slots, or the peer transport's map.
+template <bool kGeneral>
+class Targets {
+ public:
+  // There are fewer than 2^31 slots and rows. The token is past the last one if its warp only
+  // zeroes padding.
+  __device__ Targets(const RowMap& map, PaddingShare padding, uint32_t token, uint32_t lane)
+      : map_(map), token_(token), lane_(lane), checked_row_(token * padding.rows + lane) {
+    const bool has_slot = HasToken() && lane < static_cast<uint32_t>(map.top_k);
+    if (has_slot) first_ = map.rows ? map.rows[token * map.top_k + lane] : token;
+    if (lane < padding.rows && checked_row_ < static_cast<uint32_t>(map.num_rows)) {
+      checked_expert_ = map.expert_indices[checked_row_];
+    }
+  }
+
+  __device__ bool HasToken() const { return token_ < static_cast<uint32_t>(map_.num_tokens); }
+
+  template <typename Body>
+  __device__ void ForEachOfToken(Body body) const {
+    ForEachRow(CheckedRow(map_, first_), body);
+    for (int k = kWarpSize; kGeneral && k < map_.top_k; k += kWarpSize) {
+      ForEachRow(CheckedRow(map_, LoadSlot(map_, token_, k + lane_)), body);
+    }
+  }
+  template <typename Body>
+  __device__ void ForEachOfPadding(Body body) const {
+    ForEachRow(checked_expert_ < 0 ? static_cast<int>(checked_row_) : -1, body);
+  }
+
+  __device__ int64_t OffsetOf(uint32_t row, int64_t stride) const {
+    return kGeneral ? map_.peer.OffsetOf(row, stride) : uint64_t{row} * Size<false>(stride);
+  }
+
+ private:
+  const RowMap& map_;
+  uint32_t token_, lane_, checked_row_;
+  int first_ = -1, checked_expert_ = 0;
+};
+
+// Side planes have a few bytes for each slot, so a lane moves one byte at a time.
+template <bool kGeneral>
+__device__ __forceinline__ void CopySide(const Plane& side, const Targets<kGeneral>& targets,
+                                         int64_t token, uint32_t lane) {
+  for (int64_t first = 0; first < side.bytes; first += kWarpSize) {
+    const int64_t at = first + lane;
+    const bool is_mine = at < side.bytes;
+    char byte = is_mine && targets.HasToken() ? side.from[token * side.from_stride + at] : 0;
+    const auto store = [&](int row, int) {
+      if (is_mine) side.to[targets.OffsetOf(row, side.to_stride) + at] = byte;
+    };
+    targets.ForEachOfToken(store);
+    byte = 0;
+    targets.ForEachOfPadding(store);
+  }
+}
+
+template <typename T, int kParts, bool kAligned, bool kGeneral>
+__device__ __forceinline__ void QuantizeTask(const QuantizeArgs& args, const RowMap& map,
+                                             const Layout& layout, PaddingShare padding,
+                                             WarpTask task) {
+  const uint32_t token = task.token, lane = threadIdx.x % kWarpSize;
+  const auto hidden = Size<kGeneral>(args.hidden);
+  const auto first = Size<kGeneral>(task.chunk) * kParts * kPartColumns + lane * kLaneColumns;
+  const Targets<kGeneral> targets(map, padding, token, lane);
+  const T* from = static_cast<const T*>(args.x.data) + (uint64_t{token} * hidden + first);
+  int counts[kParts];
+  Pack<T, kLaneColumns> packs[kParts];
+#pragma unroll
+  for (int p = 0; p < kParts; ++p) {
+    const auto column = first + p * kPartColumns;
+    const int most = kAligned ? kLaneColumns : Min<int64_t>(hidden - column, kLaneColumns);
+    counts[p] = column < hidden ? most : 0;
+    packs[p] =
+        LoadColumns<T, kAligned>(from + p * kPartColumns, targets.HasToken() ? counts[p] : 0);
+  }
+  if (!kGeneral) layout.ahead.Next(args.x.data);
+  if (task.chunk == layout.row_chunks) {
+#pragma unroll
+    for (const Plane& side : args.sides) CopySide(side, targets, token, lane);
+    return;
+  }
+
+  Quantized parts[kParts];
+#pragma unroll
+  for (int p = 0; p < kParts; ++p) parts[p] = Quantized::Of(packs[p], args.power_of_two);
+  char* const first_code = args.rows.data + first;
+  char* const first_scale = args.scales.data + first / kColumnsPerScale * sizeof(float);
+  const auto store = [&](int row, int) {
+    char* codes = first_code + targets.OffsetOf(row, args.rows.stride);
+    auto* scales =
+        reinterpret_cast<float*>(first_scale + targets.OffsetOf(row, args.scales.stride));
+#pragma unroll
+    for (int p = 0; p < kParts; ++p) {
+      parts[p].template StoreCodes<kAligned>(codes + p * kPartColumns, counts[p]);
+      // Not a streaming store: the line should stay in L2 until other warps have filled it.
+      if (counts[p] > 0 && lane % kLanesPerScale == 0) {
+        scales[p * kPartColumns / kColumnsPerScale] = parts[p].scale;
+      }
+    }
+  };
+  targets.ForEachOfToken(store);
+#pragma unroll
+  for (Quantized& part : parts) part = {};
+  targets.ForEachOfPadding(store);
+}
+
+template <typename T, int kParts>
+__global__ void __launch_bounds__(kThreads) QuantizeKernel(QuantizeArgs args, Layout layout) {
+  const WarpTask task = layout.tasks.At(blockIdx.x * kWarps + threadIdx.x / kWarpSize);
+  if (Size<false>(task.token) >= Size<false>(layout.padding.workers)) return;
+  layout.ahead.Early(args.x.data);
+  WaitForPriorKernel();
+  ReleaseNextKernel();
+  QuantizeTask<T, kParts, true, false>(args, args.map, layout, layout.padding, task);
+}
+
+template <typename T, bool kAligned>
+__global__ void __launch_bounds__(kMaxLoopingThreads, 2)
+    GeneralQuantizeKernel(QuantizeArgs args, Layout layout) {
+  WaitForPriorKernel();
+  const RowMap map = args.map.InUse();
+  const auto padding = PaddingShare::Among(map.num_tokens, map);
+  layout.tasks.ForEach(padding.workers, [&](WarpTask task) {
+    QuantizeTask<T, 1, kAligned, true>(args, map, layout, padding, task);
+  });
+}
+
+Layout LayoutOf(const QuantizeArgs& args, int parts) {
+  const uint32_t row_chunks = CeilDiv(args.hidden, parts * kPartColumns);
+  const bool has_sides = args.sides[0].bytes > 0 || args.sides[1].bytes > 0;
+  return {row_chunks, WarpTasks::Of(row_chunks + has_sides),
+          PaddingShare::Among(args.map.num_tokens, args.map)};
+}
+
+template <typename T>
+void LaunchFast(const CudaContext& ctx, const QuantizeArgs& args, Tuning tuning) {
+  Layout layout = LayoutOf(args, tuning.parts);
+  if (const GpuTraits gpu = TraitsOf(ctx); gpu.hopper) {
+    layout.ahead = ReadAhead::Of(tuning, gpu.num_sms, args.map.num_tokens, args.hidden * sizeof(T),
+                                 layout.tasks.chunks);
+  }
+  const Grid grid{CeilDiv(layout.padding.workers * layout.tasks.chunks, kWarps), kThreads};
+  Launch(ctx, tuning.parts == 2 ? QuantizeKernel<T, 2> : QuantizeKernel<T, 1>, grid, args, layout);
+}
+
+}  // namespace
+
+void Quantize(const CudaContext& ctx, const QuantizeArgs& args) {
+  const RowMap& map = args.map;
+  if (map.num_rows == 0) return;
+  const Layout layout = LayoutOf(args, 1);
+  const bool is_aligned =
+      CommonAlignment(args.x.data, args.hidden, args.rows.data, args.rows.stride) == 16;
+  const bool fits_32_bits =
+      std::max({layout.padding.workers * layout.tasks.chunks, args.rows.stride, args.scales.stride,
+                args.sides[0].to_stride, args.sides[1].to_stride}) <= INT32_MAX;
+  VisitFloat(args.x.type, [&](auto element) {
+    using T = decltype(element);
+    if (is_aligned && fits_32_bits && !map.peer && map.top_k <= kWarpSize) {
+      return LaunchFast<T>(ctx, args, Tuning::For(map.top_k));
+    }
+    Launch(ctx, is_aligned ? GeneralQuantizeKernel<T, true> : GeneralQuantizeKernel<T, false>,
+           layout.tasks.LoopingGrid(ctx, layout.padding.workers), args, layout);
+  });
+}
+
+}  // namespace pmd
