@@ -26,3 +26,9 @@ def test_the_growth_benchmark_finds_memory_in_step_with_the_bytes_moved():
 def test_the_sweep():
     printed = output_of("benchmarks/sweep.py", "--hidden", 128, "--max-tokens", 4, "--no-peers")
     assert re.findall(r"^ +(\d+) ", printed, re.MULTILINE) == ["1", "2", "4"]
+
+
+@pytest.mark.skipif(num_gpus() == 0, reason="no GPU")
+def test_the_float8_benchmark():
+    printed = output_of("benchmarks/float8.py", "--shape", 64, 256, 2, 4)
+    assert re.search(r"^given( +\d+\.\d+){10}$", printed, re.MULTILINE)
