@@ -20,6 +20,7 @@ from .nn.router import ExpertChoiceRouter, TopKRouter
 from .ops.expert_choice import expert_choice_route
 from .ops.experts import expert_mlp, grouped_matmul
 from .ops.permutation import permute, permute_weights, unpermute
+from .ops.quantize import dequantize, quantize
 from .ops.route import Route, dispatch_layout, routemap_digest
 from .ops.router import topk_route
 from .training.clipping import clip_grad_norm_
@@ -49,6 +50,7 @@ __all__ = [
     "check_copies",
     "clip_grad_norm_",
     "compat",
+    "dequantize",
     "dispatch_layout",
     "distributed_optimizer",
     "expert_choice_route",
@@ -64,6 +66,7 @@ __all__ = [
     "one_backward_pass",
     "permute",
     "permute_weights",
+    "quantize",
     "routemap_digest",
     "safe_gloo_groups",
     "save_checkpoint",

@@ -1,5 +1,4 @@
-// pmd_quantize, pmd_quantize_permute and pmd_dequantize. Float8 rows carry no gradient, so these
-// have none.
+// pmd_quantize, pmd_quantize_permute and pmd_dequantize.
 #include "kernels/quantize/quantize.h"
 #include "ops/modules.h"
 #include "ops/quantize.h"
@@ -85,6 +84,12 @@ Tensors DequantizeOp(const Tensor& rows, const Tensor& scale, const std::string&
   return {out};
 }
 
+// Paddle 2.6 cannot trace a function that returns the result of an operator with no gradient
+// operator, even if nothing needs a gradient. So each has this one.
+Tensors RefuseGradient(const Tensor&, const Tensor&) {
+  RaiseValueError("float8 rows and their scales carry no gradient");
+}
+
 Shapes QuantizeShapes(const Shape& x) { return {x, ScaleShape(x)}; }
 Dtypes QuantizeDtypes(DataType) { return {kE4M3Dtype, DataType::FLOAT32}; }
 
@@ -114,6 +119,11 @@ PMD_BUILD_OP(pmd_quantize)
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::QuantizeShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::QuantizeDtypes));
 
+PMD_BUILD_GRAD_OP(pmd_quantize)
+    .Inputs({"X", paddle::Grad("Scale")})
+    .Outputs({paddle::Grad("X")})
+    .SetKernelFn(PMD_KERNEL(pmd::RefuseGradient));
+
 PMD_BUILD_OP(pmd_quantize_permute)
     .Inputs({"X", "RowMap", "ExpertIndices"})
     .Outputs({"Y", "YScale"})
@@ -122,6 +132,11 @@ PMD_BUILD_OP(pmd_quantize_permute)
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::QuantizePermuteShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::QuantizePermuteDtypes));
 
+PMD_BUILD_GRAD_OP(pmd_quantize_permute)
+    .Inputs({"X", paddle::Grad("YScale")})
+    .Outputs({paddle::Grad("X")})
+    .SetKernelFn(PMD_KERNEL(pmd::RefuseGradient));
+
 PMD_BUILD_OP(pmd_dequantize)
     .Inputs({"Rows", "Scale"})
     .Outputs({"Out"})
@@ -129,3 +144,8 @@ PMD_BUILD_OP(pmd_dequantize)
     .SetKernelFn(PMD_KERNEL(pmd::DequantizeOp))
     .SetInferShapeFn(PD_INFER_SHAPE(pmd::DequantizeShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmd::DequantizeDtypes));
+
+PMD_BUILD_GRAD_OP(pmd_dequantize)
+    .Inputs({"Scale", paddle::Grad("Out")})
+    .Outputs({paddle::Grad("Scale")})
+    .SetKernelFn(PMD_KERNEL(pmd::RefuseGradient));

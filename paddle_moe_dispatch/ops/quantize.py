@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import _arguments as check
 from .._native import quantize as native
-from .._paddle import dtype_name, paddle
+from .._paddle import IS_PADDLE_2, dtype_name, paddle
 from .._paddle.tracing import untraced
 
 Pair = tuple[paddle.Tensor, paddle.Tensor]
@@ -18,10 +18,12 @@ def quantizable(x: Any) -> paddle.Tensor:
     if isinstance(x, (tuple, list)):
         raise TypeError("x is a pair (rows, scale); expected floats, to quantise")
     tensor = check.tensor(x, "x")
-    if not tensor.stop_gradient and paddle.is_grad_enabled():
+    # While Paddle 2 traces, it ignores `no_grad`, and always says that gradients are off.
+    is_unknown = IS_PADDLE_2 and not paddle.in_dynamic_mode()
+    if not tensor.stop_gradient and (is_unknown or paddle.is_grad_enabled()):
+        others = "" if is_unknown else ", or quantise under paddle.no_grad() or in a PyLayer"
         raise ValueError(
-            "x has stop_gradient=False, but float8 rows carry no gradient; pass x.detach(), or"
-            " quantise under paddle.no_grad() or in a PyLayer"
+            f"x has stop_gradient=False, but float8 rows carry no gradient; pass x.detach(){others}"
         )
     return tensor
 

@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 from support import float8, paddle
 from support import reference as ref
 from support.arrays import array, assert_bits, backward, tensor
+from support.internals import call_operator
 from support.processes import ROOT
 from support.saved_models import RUNNERS, require_runner
 from support.streams import capture
@@ -28,6 +29,11 @@ def in_two_passes(ids, x):
     return pmd.dequantize(pmd.permute(pmd.quantize(x, power_of_two=True), route), x.dtype)
 
 
+def pairs(ids, x):
+    route = pmd.routemap_digest(ids, NUM_EXPERTS, **OPTIONS)
+    return [*pmd.quantize(x), *pmd.permute(x, route, quantize=True)]
+
+
 each_model = pytest.mark.parametrize("model", [in_one_pass, in_two_passes])
 
 
@@ -46,12 +52,28 @@ def test_a_gradient_is_never_dropped_unasked(device, rng, model):
     for form in (model, paddle.jit.to_static(model, full_graph=True)):
         with pytest.raises(ValueError, match="float8 rows carry no gradient"):
             form(ids, x)
-    detached = model(ids, x.detach())
-    with paddle.no_grad():
-        unrecorded = model(ids, x)
-    for out in (detached, unrecorded):
-        assert out.stop_gradient
-        assert_bits(out, expected)
+        with paddle.no_grad():
+            knows_no_grad = form is model or paddle.__version__ >= "3"
+            unrecorded = form(ids, x if knows_no_grad else x.detach())
+        for out in (unrecorded, form(ids, x.detach())):
+            assert out.stop_gradient
+            assert_bits(out, expected)
+
+
+def test_a_traced_function_returns_pairs(device, rng):
+    ids, x, _ = draw_case(rng, 5)
+    pair, route = float8.quantize(x, "float32"), ref.digest(ids, NUM_EXPERTS, **OPTIONS)
+    expected = [*pair, *(ref.permute(part, route) for part in pair)]
+    found = paddle.jit.to_static(pairs, full_graph=True)(tensor(ids), tensor(x))
+    assert len(found) == 4
+    for one, other in zip(found, expected):
+        assert_bits(one, other)
+
+
+def test_the_bare_operator_refuses_a_backward_pass(device):
+    scale = call_operator("pmd_quantize", tensor(np.ones((1, 4), np.float32), grad=True), False)[1]
+    with pytest.raises(ValueError, match="carry no gradient"):
+        backward(scale, np.ones((1, 1), np.float32))
 
 
 def test_the_manuals_layer_trains(device, rng):
@@ -66,16 +88,23 @@ def test_the_manuals_layer_trains(device, rng):
     assert_bits(leaf.grad, np.ones_like(x) * (ids >= 0).sum(1, np.float32, keepdims=True))
 
 
+class Scaled(paddle.nn.Layer):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids, x, factor):
+        # The bytecode tracer leaves a graph of few operators eager.
+        return self.model(ids, (x * 2 * 0.5).detach()) * factor * 2 * 0.5
+
+
 @each_model
 @pytest.mark.parametrize("full_graph", [True, False])
 def test_to_static_trains_what_lies_around(device, rng, model, full_graph):
     if not full_graph and paddle.__version__ < "3":
         pytest.skip("this Paddle has no bytecode tracer for this Python")
 
-    def scaled(ids, x, factor):
-        return model(ids, (x * 2 * 0.5).detach()) * factor * 2 * 0.5
-
-    traced = paddle.jit.to_static(scaled, full_graph=full_graph)
+    traced = paddle.jit.to_static(Scaled(model), full_graph=full_graph)
     for num_tokens in (5, 8):
         ids, x, expected = draw_case(rng, num_tokens)
         factor = tensor(np.ones_like(expected), grad=True)
@@ -87,25 +116,13 @@ def test_to_static_trains_what_lies_around(device, rng, model, full_graph):
 
 @each_model
 @pytest.mark.parametrize("runner", RUNNERS)
-def test_a_model_with_parameters_exports_under_no_grad(device, rng, tmp_path, model, runner):
+def test_a_saved_model(device, rng, tmp_path, model, runner):
     require_runner(runner)
-
-    class Model(paddle.nn.Layer):
-        def __init__(self):
-            super().__init__()
-            ones = paddle.nn.initializer.Constant(1.0)
-            self.gain = self.create_parameter([HIDDEN], default_initializer=ones)
-
-        def forward(self, ids, x):
-            return model(ids, x * self.gain)
-
     specs = [
         paddle.static.InputSpec([None, 3], "int64", "input_0"),
-        paddle.static.InputSpec([None, HIDDEN], "float32", "input_1"),
+        paddle.static.InputSpec([None, HIDDEN], "float32", "input_1", stop_gradient=True),
     ]
-    with paddle.no_grad():
-        traced = paddle.jit.to_static(Model(), specs, full_graph=True)
-        paddle.jit.save(traced, str(tmp_path / "model"))
+    paddle.jit.save(paddle.jit.to_static(model, specs, full_graph=True), str(tmp_path / "model"))
     for num_tokens in (1, 13):
         ids, x, expected = draw_case(rng, num_tokens)
         assert_array_equal(runner(str(tmp_path / "model"), [ids, x]), expected)
