@@ -1,53 +1,15 @@
-"""The tensors that Paddle's optimizers keep for each parameter, also under fleet's sharding."""
+"""The tensors that Paddle's optimizers keep for each parameter."""
 
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from paddle.base.layer_helper import LayerHelper
 
 from . import framework, paddle
-from .optimizers import parameters_of, wrappers
 from .tensors import overwrite
-
-
-class Share(NamedTuple):
-    """The elements of a flattened parameter that this rank's optimizer updates."""
-
-    parameter: paddle.Tensor
-    updated: paddle.Tensor  # the parameter, or sharding V2's slice of it, which may end in padding
-    start: int
-
-    @property
-    def span(self) -> tuple[int, int]:
-        return self.start, self.start + int(math.prod(self.updated.shape))
-
-
-def is_sharded(optimizer: Any) -> bool:
-    return any("_sharding_rank" in getattr(one, "__dict__", {}) for one in wrappers(optimizer))
-
-
-def shares_of(optimizer: Any) -> list[Share]:
-    """Those of the trained parameters. Under sharding V1 they are whole, but only some."""
-    chain = wrappers(optimizer)
-    slices: dict[int, Share | None] = {}
-    for sharding in (one for one in chain if "_slice_params" in vars(one)):
-        sharding._collect_comm_buffers()
-        slices = dict.fromkeys(map(id, sharding._slice_params.values()))
-        for buffer in sharding._comm_buffer_list:
-            for name, view in buffer._sharding_param_grad_view.items():
-                if view._param_begin < view._param_end:
-                    part = sharding._slice_params[name]
-                    if not part._is_initialized():  # until the first step
-                        view.fill_slice_param(part)
-                    slices[id(part)] = Share(
-                        view._param, part, int(view._param_begin - view._index)
-                    )
-    shares = (slices.get(id(one), Share(one, one, 0)) for one in parameters_of(chain[-1]))
-    return [one for one in shares if one is not None and not one.parameter.stop_gradient]
 
 
 def state_of(optimizer: Any, parameters: Sequence[paddle.Tensor]) -> list[dict[str, paddle.Tensor]]:

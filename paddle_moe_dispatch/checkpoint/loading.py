@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._paddle import paddle
-from .._paddle.optimizer_state import is_sharded, keep_state, reset_state
+from .._paddle.optimizer_state import keep_state, reset_state
+from .._paddle.sharding import sharding_optimizer
 from ..comm.collectives import broadcast_bytes
 from ..comm.groups import world
 from ..training.optimizer import unwrap_optimizer
@@ -32,7 +33,7 @@ class Load(ExitStack):
     def __init__(self, directory: Path, model: paddle.nn.Layer, optimizer: Any) -> None:
         super().__init__()
         self._directory, self._model, self._optimizer = Directory(directory), model, optimizer
-        is_shared = is_spread(model) or is_sharded(optimizer)
+        is_shared = is_spread(model) or sharding_optimizer(optimizer) is not None
         self._team = Team(world() if is_shared else None, "load_checkpoint")
         self._windows: list[tuple[Window, dict[str, Stored]]] = []
         self._parts: dict[Part, str] = {}  # with their dtypes
@@ -91,7 +92,7 @@ class Load(ExitStack):
         self._warnings += settings.check(bare, self._manifest.optimizer)
         known, trained = {key.rpartition("/")[0] for key in stored}, pieces.trained(self._optimizer)
         for path in [one for one in trained if known.isdisjoint(pieces.keys_of(one))]:
-            self._unsaved.append(trained.pop(path).updated)
+            self._unsaved.append(trained.pop(path).holder)
         self._if_refused.callback(keep_state(bare))
         self._want(pieces.state(bare, trained), stored, {})
 

@@ -11,7 +11,8 @@ from typing import Any
 
 from .._paddle import dtype_name, paddle
 from .._paddle import model_parallel as parallel
-from .._paddle.optimizer_state import Share, shares_of, state_of
+from .._paddle.optimizer_state import state_of
+from .._paddle.sharding import Shard, shards_of
 from ..nn.layer import MoELayer, moe_layers
 from ..training.groups import unwrap_model
 from ..training.layout import current_layout
@@ -98,37 +99,41 @@ class ModelPieces:
             for block in blocks
         ]
 
-    def trained(self, optimizer: Any) -> dict[str, Share]:
+    def trained(self, optimizer: Any) -> dict[str, Shard]:
         """What this rank's optimizer updates. A tied parameter goes by its first path."""
         paths = {id(tensor): path for path, tensor in reversed(self._tensors.items())}
         trained = {}
-        for share in shares_of(optimizer):
-            if id(share.parameter) not in paths:
+        for shard in shards_of(optimizer):
+            if id(shard.parameter) not in paths:
                 raise ValueError(
-                    f"the optimizer holds {share.parameter.name}, which is not in the model"
+                    f"the optimizer holds {shard.parameter.name}, which is not in the model"
                 )
-            trained[paths[id(share.parameter)]] = share
+            if not shard.parameter.stop_gradient:
+                trained[paths[id(shard.parameter)]] = shard
         return trained
 
     def keys_of(self, path: str) -> list[str]:
         return _keys(self._blocks[path])
 
-    def state(self, bare: Any, trained: dict[str, Share]) -> list[Window]:
+    def state(self, bare: Any, trained: dict[str, Shard]) -> list[Window]:
         """The bare optimizer's tensors for `trained`. This makes those that no step has made."""
-        states = state_of(bare, [one.updated for one in trained.values()])
+        states = state_of(bare, [one.holder for one in trained.values()])
         return [
             Window(tensor, Block(start, shape, [p._replace(key=f"{p.key}/{name}") for p in pieces]))
-            for (path, share), state in zip(trained.items(), states)
+            for (path, shard), state in zip(trained.items(), states)
             for name, tensor in state.items()
-            for start, shape, pieces in self._state_blocks(path, share, name, tuple(tensor.shape))
+            for start, shape, pieces in self._state_blocks(path, shard, name, tuple(tensor.shape))
         ]
 
     def _state_blocks(
-        self, path: str, share: Share, name: str, shape: tuple[int, ...]
+        self, path: str, shard: Shard, name: str, shape: tuple[int, ...]
     ) -> Sequence[Block]:
         """State with an element for each of a parameter's is split as the parameter is. A scalar,
         such as Adam's power of beta, goes under every piece's key."""
-        own, blocks = tuple(share.updated.shape), list(cut(self._blocks[path], *share.span))
+        own, blocks = (
+            tuple(shard.holder.shape),
+            list(cut(self._blocks[path], shard.start, shard.stop)),
+        )
         leading = shape[: len(shape) - len(own)]
         if leading + own == shape and not (shape == (1,) and name.endswith("pow_acc")):
             return list(repeated(blocks, leading, math.prod(own)))

@@ -175,7 +175,9 @@ def scenario_each_of_fleets_tensor_parallel_layers(world):
             assert_array_equal(values, parts[rank % len(parts)], key)
         assert_same(gathered(split), expected)
         # A slice of one element has the shape of Adam's scalars.
-        pmd.save_checkpoint(world.folder, split, paddle.optimizer.Adam(parameters=split.parameters()))
+        pmd.save_checkpoint(
+            world.folder, split, paddle.optimizer.Adam(parameters=split.parameters())
+        )
         own = nn.Linear(2, 2)
         own.weight.is_distributed = True
         with pytest.raises(ValueError, match="weight has is_distributed set, but no split_axis"):
