@@ -5,17 +5,20 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from . import paddle
+from . import core, paddle
 from .layers import initialize
 from .tensors import overwrite
 
 
 def read_run(tensor: paddle.Tensor, start: int, count: int) -> NDArray[Any]:
     """`numpy` alone would copy all the memory that a tensor shares, as with sharding's buffers."""
+    if not count:
+        return np.empty(0, np.uint8)
     _wait_for_device(tensor)
-    if count and tensor.is_contiguous():
+    if tensor.is_contiguous():
         tensor = _run(tensor, start, count)._copy_to(paddle.CPUPlace(), True)
         start = 0
     values: NDArray[Any] = tensor.numpy().reshape(-1)[start : start + count]
@@ -41,9 +44,10 @@ def _run(tensor: paddle.Tensor, start: int, count: int) -> paddle.Tensor:
     """A view. It has a dtype of its own, so bytes can be set in a tensor of float8."""
     if not tensor.shape:
         return tensor
-    flat = tensor._slice(0, tensor.shape[0])
-    flat.get_tensor()._set_dims([math.prod(tensor.shape)])
-    return flat._slice(start, start + count)
+    flat = tensor.get_tensor()._slice(0, tensor.shape[0])
+    flat._set_dims([math.prod(tensor.shape)])
+    # With no place, as in `Tensor._slice`, Adam's scalars would be copied from the CPU to the GPU.
+    return core.eager.Tensor(flat._slice(start, start + count), _place_of(tensor))
 
 
 def _place_of(tensor: paddle.Tensor) -> Any:

@@ -54,8 +54,8 @@ def _without_bytes(path: Path) -> io.BytesIO:
             stop = file.tell()
             if isinstance(argument, bytes):
                 short.write(pickle.PERSID + b"%d %d\n" % (stop - len(argument), stop))
-            elif opcode.name.startswith("EXT"):  # these can get around `find_class`
-                raise pickle.UnpicklingError("it would run a registered extension")
+            elif "EXT" in opcode.name or "PERSID" in opcode.name:  # ways around `find_class`
+                raise pickle.UnpicklingError(f"it has the opcode {opcode.name}")
             elif opcode.name != "FRAME":
                 short.write(os.pread(file.fileno(), stop - start, start))
     short.seek(0)

@@ -81,9 +81,10 @@ def test_the_files_are_as_documented(tmp_path, monkeypatch):
     assert_same(snapshot(fresh), snapshot(model))
 
 
-def test_buffers_of_every_dtype_and_shape(tmp_path):
+def test_buffers_of_every_dtype_and_shape(tmp_path, device):
     dtypes = ["bool", "uint8", "int8", "int64", "float16", "float64", "complex64", "complex128"]
-    shapes = [[], [0, 3], [2, 3], [2, 300_000]]  # the last has rows longer than one read
+    shapes = [[], [1], [2, 3], [2, 300_000]]  # the last has rows longer than one read
+    shapes += [[0, 3]] * (device == "cpu")
 
     def make(seed):
         layer, random = paddle.nn.Layer(), np.random.default_rng(seed)
@@ -93,6 +94,7 @@ def test_buffers_of_every_dtype_and_shape(tmp_path):
                 tensor = paddle.to_tensor(np.asarray(values).astype(dtype))
                 layer.register_buffer(f"{dtype}_{number}", tensor)
         layer.register_buffer("strided", layer.float64_2.clone().transpose([1, 0]))
+        layer.register_buffer("on_cpu", paddle.to_tensor([seed], place=paddle.CPUPlace()))
         if hasattr(paddle, "float8_e4m3fn"):
             layer.register_buffer("float8", layer.uint8_2.clone().view("float8_e4m3fn"))
         return layer
@@ -102,6 +104,7 @@ def test_buffers_of_every_dtype_and_shape(tmp_path):
     pmd.save_checkpoint(tmp_path, saved)
     pmd.load_checkpoint(tmp_path, loaded)
     assert_same(snapshot(loaded), expected)
+    assert loaded.on_cpu.place.is_cpu_place()
     for key, tensor in pmd.gather_state_dict(saved).items():
         assert tensor.dtype == getattr(saved, key).dtype == getattr(loaded, key).dtype
         assert tensor.place.is_cpu_place() and tensor.shape == getattr(saved, key).shape

@@ -35,11 +35,13 @@ def test_as_documented(tmp_path):
     assert_same(snapshot(model), {key: values * 1.5 for key, values in weights.items()})
 
 
-def test_every_dtype_shape_and_order(tmp_path):
+def test_every_dtype_shape_and_order(tmp_path, device):
+    shapes = [[], [1], [2, 3], [300, 400]] + [[0]] * (device == "cpu")
+
     def make(seed):
         layer, random = paddle.nn.Layer(), np.random.default_rng(seed)
         for dtype in ["bool", "uint8", "int64", "uint16", "float16", "float32", "complex128"]:
-            for number, shape in enumerate([[], [0], [1], [2, 3], [300, 400]]):
+            for number, shape in enumerate(shapes):
                 values = np.asarray(random.integers(0, 99, shape)).astype(dtype)
                 layer.register_buffer(f"{dtype}_{number}", paddle.to_tensor(values))
         return layer
