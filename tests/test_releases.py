@@ -120,3 +120,13 @@ def test_the_checkpoint_resumes(device, folder):
     assert pmd.load_checkpoint(folder / "checkpoint", layer, optimizer) == {"step": 1}
     outputs = [release.train_step(layer, optimizer) for _ in range(2)]
     assert_allclose(outputs, json.loads((folder / "next_outputs.json").read_text()), atol=1e-5)
+
+
+def test_the_checkpoint_that_two_tensor_parallel_ranks_saved(device):
+    first = paddle.nn.Linear(release.H, release.H)
+    model, optimizer = release.half_precision_pair(first, pmd.MoELayer(release.H, 2, release.E, 2))
+    pmd.load_checkpoint(release.RELEASES / "checkpoint-2/slices", model, optimizer)
+    for key, parameter in model.named_parameters():
+        expected = release.counting(parameter.shape, key)
+        assert_array_equal(parameter.astype("float32").numpy(), expected)
+        assert_array_equal(optimizer._master_weights[parameter.name].numpy(), expected)

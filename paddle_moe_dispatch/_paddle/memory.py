@@ -47,7 +47,7 @@ def _run(tensor: paddle.Tensor, start: int, count: int) -> paddle.Tensor:
     flat = tensor.get_tensor()._slice(0, tensor.shape[0])
     flat._set_dims([math.prod(tensor.shape)])
     # With no place, as in `Tensor._slice`, Adam's scalars would be copied from the CPU to the GPU.
-    return core.eager.Tensor(flat._slice(start, start + count), _place_of(tensor))
+    return core.eager.Tensor(flat._slice(start, start + count), tensor.place)
 
 
 def _place_of(tensor: paddle.Tensor) -> Any:

@@ -41,7 +41,7 @@ def save_checkpoint(
     Examples:
         >>> import os, tempfile, paddle_moe_dispatch as pmd
         >>> with tempfile.TemporaryDirectory() as directory:
-        ...     pmd.save_checkpoint(directory, pmd.MoELayer(4, 8, 2, 1), extra={"step": 7})
+        ...     pmd.save_checkpoint(directory, pmd.MoELayer(4, 8, 2, 2), extra={"step": 7})
         ...     "checkpoint.json" in os.listdir(directory)
         True
     """
@@ -72,7 +72,7 @@ def load_checkpoint(
 
     Examples:
         >>> import tempfile, paddle_moe_dispatch as pmd
-        >>> first, second = pmd.MoELayer(4, 8, 2, 1), pmd.MoELayer(4, 8, 2, 1)
+        >>> first, second = pmd.MoELayer(4, 8, 2, 2), pmd.MoELayer(4, 8, 2, 2)
         >>> with tempfile.TemporaryDirectory() as directory:
         ...     pmd.save_checkpoint(directory, first, extra={"step": 7})
         ...     pmd.load_checkpoint(directory, second)
@@ -99,8 +99,8 @@ def gather_state_dict(model: paddle.nn.Layer) -> dict[str, paddle.Tensor]:
 
     Examples:
         >>> import paddle_moe_dispatch as pmd
-        >>> whole = pmd.MoELayer(4, 8, 2, 1, expert_parallel=False)
-        >>> whole.set_state_dict(pmd.gather_state_dict(pmd.MoELayer(4, 8, 2, 1)))
+        >>> whole = pmd.MoELayer(4, 8, 2, 2, expert_parallel=False)
+        >>> whole.set_state_dict(pmd.gather_state_dict(pmd.MoELayer(4, 8, 2, 2)))
         ([], [])
     """
     return gather(model)

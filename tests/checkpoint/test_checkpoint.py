@@ -45,7 +45,7 @@ def test_a_resumed_run_repeats_bit_for_bit(tmp_path, make_optimizer, saved_at):
 def test_half_precision_keeps_its_master_weights(tmp_path):
     def make(seed):
         paddle.seed(seed)
-        model = pmd.MoELayer(4, 4, 2, 1).to(dtype="bfloat16")
+        model = pmd.MoELayer(4, 4, 2, 2).to(dtype="bfloat16")
         return model, paddle.optimizer.AdamW(parameters=model.parameters(), multi_precision=True)
 
     saved, loaded = make(1), make(2)
@@ -120,7 +120,7 @@ def test_extra_comes_back_as_json_gives_it(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_manifest_that_an_editor_has_saved_again(tmp_path, encoding):
-    model, path = pmd.MoELayer(4, 4, 2, 1), tmp_path / "checkpoint.json"
+    model, path = pmd.MoELayer(4, 4, 2, 2), tmp_path / "checkpoint.json"
     pmd.save_checkpoint(tmp_path, model, extra=1)
     fields = json.loads(path.read_text()) | {"note": "a field that no release knows"}
     path.write_bytes(json.dumps(fields, indent=2, sort_keys=True).encode(encoding))
@@ -133,10 +133,10 @@ def test_a_manifest_that_an_editor_has_saved_again(tmp_path, encoding):
 
 @pytest.mark.parametrize("kind", [pmd.MoELayer, pmd.FusedMoE])
 def test_a_model_that_has_no_values_yet(tmp_path, kind):
-    saved = pmd.MoELayer(4, 4, 3, 1)
+    saved = pmd.MoELayer(4, 4, 3, 2)
     pmd.save_checkpoint(tmp_path, saved)
     with paddle.LazyGuard():
-        loaded = kind(4, 4, 3, 1)
+        loaded = kind(4, 4, 3, 2)
     pmd.load_checkpoint(tmp_path, loaded)
     assert_same({k: v.numpy() for k, v in pmd.gather_state_dict(loaded).items()}, snapshot(saved))
 
@@ -167,7 +167,7 @@ def test_a_parameter_that_was_frozen_starts_with_fresh_state(tmp_path):
 
 
 def test_another_learning_rate_is_kept_with_a_warning(tmp_path):
-    model = pmd.MoELayer(4, 4, 2, 1)
+    model = pmd.MoELayer(4, 4, 2, 2)
     saved, loaded = (paddle.optimizer.SGD(0.01, model.parameters()) for _ in range(2))
     saved.set_lr(0.001)
     pmd.save_checkpoint(tmp_path, model, saved)

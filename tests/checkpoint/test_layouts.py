@@ -1,5 +1,6 @@
 """A checkpoint moves between fleet's layouts, and training goes on as the unbroken run does."""
 
+import dataclasses
 import itertools
 import warnings
 
@@ -12,6 +13,7 @@ from support.checkpoints import assert_same, snapshot, stored
 from support.layout_case import LAYOUTS, ONE_RANK, H, Run, fleet, parallel, sequence, started
 from support.ranks import GLOO, NCCL, on_ranks
 from support.training_case import needs_fleet
+from support.worlds import World
 
 import paddle_moe_dispatch as pmd
 
@@ -19,6 +21,16 @@ pytestmark = needs_fleet
 
 ON_EVERY_BACKEND = ["interleaved", "split_param_experts_2", "tensor", "sharding_experts_2"]
 ON_GLOO = ["pipeline", "split_param_sequence", "sharding_pipeline", "ep_degree_split_param", "data"]
+ON_EIGHT = ["pipeline_tensor_data", "pipeline_sequence_data"]
+
+
+def four_blocks(layout):
+    """The model that an interleaved pipeline needs. Paddle 2's sharding V2 needs `main_grad`."""
+    main_grad = layout.split_param and case.IS_PADDLE_2
+    return dataclasses.replace(layout, blocks=4, micro_batches=4, main_grad=main_grad)
+
+
+WHOLE = four_blocks(ONE_RANK)
 
 
 def gathered(model):
@@ -26,9 +38,9 @@ def gathered(model):
 
 
 def scenario_each_step_in_another_layout_and_class(world):
-    names = ON_EVERY_BACKEND + ON_GLOO * case.on_cpu()
-    layouts = [LAYOUTS[one] for one in names if LAYOUTS[one].is_available]
-    unbroken, kinds = Run(ONE_RANK), itertools.cycle([pmd.MoELayer, pmd.FusedMoE, pmd.FusedMoE])
+    names = ON_EIGHT if world.size == 8 else ON_EVERY_BACKEND + ON_GLOO * case.on_cpu()
+    layouts = [four_blocks(LAYOUTS[one]) for one in names if LAYOUTS[one].is_available]
+    unbroken, kinds = Run(WHOLE), itertools.cycle([pmd.MoELayer, pmd.FusedMoE, pmd.FusedMoE])
     unbroken.train([0])
     pmd.save_checkpoint(world.folder / "0", unbroken.model, unbroken.optimizer, extra=1)
     gaps = []
@@ -47,7 +59,7 @@ def scenario_each_step_in_another_layout_and_class(world):
             weights = {k: v for k, v in stored(world.folder / str(step)).items() if "/" not in k}
             assert_same(gathered(run.model), weights)
             assert set(weights) == set(unbroken.values())
-    last = Run(ONE_RANK, pmd.MoELayer, seed=100)
+    last = Run(WHOLE, pmd.MoELayer, seed=100)
     step = pmd.load_checkpoint(world.folder / str(len(layouts)), last.model, last.optimizer)
     for run in (last, unbroken):
         run.train([step])
@@ -84,7 +96,7 @@ def scenario_sharded_master_weights(world):
 class Mixer(paddle.nn.Layer):
     def __init__(self, **options):
         super().__init__()
-        self.moe = pmd.FusedMoE(H, 4, 4, 1, **options)
+        self.moe = pmd.FusedMoE(H, 4, 4, 2, **options)
 
 
 def with_a_shared_layer(stages, chunks, fill=None):
@@ -136,8 +148,8 @@ def scenario_a_pipelines_shared_layer(world):
 
 
 def scenario_a_stage_with_no_experts_and_a_model_with_fewer_layers(world):
-    layout, kinds = LAYOUTS["pipeline"], [None, None, pmd.FusedMoE, pmd.MoELayer]
-    whole = Run(ONE_RANK, kinds)
+    layout, kinds = four_blocks(LAYOUTS["pipeline"]), [None, None, pmd.FusedMoE, pmd.MoELayer]
+    whole = Run(WHOLE, kinds)
     pmd.save_checkpoint(world.folder, whole.model)
     with started(layout):
         run = Run(layout, kinds, seed=100)
@@ -190,3 +202,9 @@ def scenario_each_of_fleets_tensor_parallel_layers(world):
 
 
 test_on_ranks = on_ranks(__name__, [one for one in GLOO + NCCL if one[1] == 4])
+
+
+@pytest.mark.xdist_group("gloo-8")
+def test_on_eight_gloo_ranks(running_worlds, tmp_path):
+    world = running_worlds.setdefault((None, "gloo", 8), World(8, False))
+    world.run(__file__, "scenario_each_step_in_another_layout_and_class", folder=tmp_path)

@@ -59,7 +59,7 @@ def test_every_dtype_shape_and_order(tmp_path, device):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
 def test_a_selection_bias_in_the_layers_dtype(tmp_path, dtype):
-    layer = pmd.MoELayer(4, 4, 2, 1, selection_bias=True)
+    layer = pmd.MoELayer(4, 4, 2, 2, selection_bias=True)
     bias = paddle.to_tensor([1.5, -0.25]).astype(dtype)
     write_version_1(tmp_path, {WEIGHTS: {**layer.state_dict(), "router.selection_bias": bias}})
     pmd.load_checkpoint(tmp_path, layer)

@@ -113,6 +113,16 @@ def layer_and_optimizer(seed):
     return layer, paddle.optimizer.AdamW(rate, parameters=layer.parameters())
 
 
+def half_precision_pair(first, moe):
+    model = paddle.nn.Sequential(first, moe).to(dtype="bfloat16")
+    return model, paddle.optimizer.Momentum(parameters=model.parameters(), multi_precision=True)
+
+
+def counting(shape, key):
+    """The values in the checkpoint that is stored in slices. Bfloat16 holds them exactly."""
+    return (np.arange(np.prod(shape), dtype=np.float32) + sum(key.encode()) % 200).reshape(shape)
+
+
 def train_step(layer, optimizer):
     out = layer(paddle.to_tensor(np.sin(model_inputs()[1])))
     (out - 1).square().mean().backward()
