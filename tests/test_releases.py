@@ -24,6 +24,8 @@ def still_takes(promised, present):
     """Whether every call that the promised parameters allowed still means the same."""
     if promised is None or present is None:
         return promised == present
+    # A required parameter may gain a default.
+    present = [name if (name := one.partition("=")[0]) in promised else one for one in present]
     old, new = ([one for one in both if one[0] != "*"] for both in (promised, present))
     added = set(present) - set(promised)
     is_optional = all("=" in one or one.startswith("**") for one in added)
@@ -34,6 +36,8 @@ def still_takes(promised, present):
     ("later", "is_fine"),
     [
         (lambda a, b=1, c=2, *, d=3, e=4: None, True),
+        (lambda a=0, b=1, *, d=3: None, True),
+        (lambda a, b, *, d=3: None, False),
         (lambda a, c=2, b=1, *, d=3: None, False),
         (lambda a, b=2, *, d=3: None, False),
         (lambda x, b=1, *, d=3: None, False),
