@@ -4,7 +4,7 @@
         examples/train_moe_lm.py
 
 On GPUs, leave the variable out and give `--gpus 0,1`. Plain `python` runs one rank. Run it again,
-on any number of ranks, to go on from its last checkpoint.
+on any number of ranks and in any layout, to go on from its last checkpoint.
 """
 
 from __future__ import annotations
@@ -13,8 +13,11 @@ import argparse
 import importlib.util
 import math
 import time
+import warnings
 from pathlib import Path
+from typing import Any
 
+import fleet_layout
 import moe_lm
 import numpy as np
 import paddle
@@ -36,12 +39,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--steps", type=int, default=600, help="the step to stop at; default: %(default)s")
     add("--batch", type=int, default=32, help="sequences over all ranks; default: %(default)s")
     add("--save-every", type=int, default=100, help="steps; default: %(default)s")
-    add("--expert-parallel", type=int, help="ranks that share the experts; by default all")
+    fleet_layout.add_flags(parser)
     arguments = parser.parse_args()
     if min(arguments.steps, arguments.batch, arguments.save_every) < 1:
         parser.error("--steps, --batch and --save-every must be at least 1")
-    if arguments.batch % dist.get_world_size():
-        parser.error(f"--batch must be a multiple of the {dist.get_world_size()} ranks")
+    if problem := fleet_layout.problem_with(arguments, most_stages=moe_lm.BLOCKS + 2):
+        parser.error(problem)
     try:
         arguments.text = moe_lm.read_text(arguments.text)
     except (OSError, ValueError) as error:
@@ -54,51 +57,70 @@ def say(message: str) -> None:
         print(message, flush=True)
 
 
-def train(arguments: argparse.Namespace) -> tuple[list[float], dict[str, pmd.ExpertLoad]]:
-    """Every step's loss, earlier runs included, and this run's load on each layer."""
-    rank, size = dist.get_rank(), dist.get_world_size()
-    if size > 1:
-        strategy = fleet.DistributedStrategy()
-        strategy.hybrid_configs = {"dp_degree": size}
-        with pmd.safe_gloo_groups():
-            fleet.init(is_collective=True, strategy=strategy, log_level="WARN")
-    group, _ = pmd.expert_groups(arguments.expert_parallel or size)
+def build(arguments: argparse.Namespace) -> tuple[Any, Any]:
+    """The model and its optimizer, in fleet's wrappers."""
+    group, _ = pmd.expert_groups(arguments.expert_parallel)
     paddle.seed(1)
-    model = moe_lm.LanguageModel(group=group)
+    model = moe_lm.LanguageModel(group=group, sequence_parallel=arguments.sequence_parallel)
+    pmd.set_aux_loss_scale(model, 1 / arguments.accumulate)
+    if arguments.pipeline > 1:
+        model = moe_lm.pipeline_stage(model)
     clip = paddle.nn.ClipGradByGlobalNorm(1.0)
     optimizer = paddle.optimizer.AdamW(parameters=model.parameters(), grad_clip=clip)
-    if size > 1:
+    if dist.get_world_size() > 1:
         model, optimizer = fleet.distributed_model(model), fleet.distributed_optimizer(optimizer)
-    optimizer = pmd.distributed_optimizer(optimizer, model)
+    return model, pmd.distributed_optimizer(optimizer, model)
+
+
+def take_step(
+    model: Any, optimizer: Any, batch: NDArray[np.int64], arguments: argparse.Namespace
+) -> paddle.Tensor:
+    """Train on this rank's sequences, and give their mean loss."""
+    if arguments.pipeline > 1:
+        data = [paddle.to_tensor(batch[:, :-1]), paddle.to_tensor(batch[:, 1:])]
+        return model.train_batch(data, optimizer).reshape([1])
+    total = paddle.zeros([1])
+    for part in np.split(batch, arguments.accumulate):
+        logits = model(paddle.to_tensor(part[:, :-1]))
+        loss = paddle.nn.functional.cross_entropy(logits, paddle.to_tensor(part[:, 1:]))
+        (loss / arguments.accumulate).backward()
+        total += loss.detach() / arguments.accumulate
+    optimizer.step()
+    optimizer.clear_grad()
+    return total
+
+
+def train(arguments: argparse.Namespace) -> tuple[list[float], dict[str, pmd.ExpertLoad]]:
+    """Every step's loss, earlier runs included, and this run's load on this rank's layers."""
+    size = dist.get_world_size()
+    share, shares = fleet_layout.start(arguments)
+    model, optimizer = build(arguments)
 
     checkpoint = arguments.output / "checkpoint"
     losses: list[float] = []
     if (checkpoint / "checkpoint.json").exists():
+        # Each step sets the rate itself.
+        warnings.filterwarnings("ignore", "the checkpoint was saved at a learning rate")
         losses = pmd.load_checkpoint(checkpoint, model, optimizer)["losses"]
         say(f"resumed at step {len(losses)} from {checkpoint}")
     layers = pmd.moe_layers(model)
     loads = {path: pmd.ExpertLoad() for path in layers}
     started = time.monotonic()
     for step in range(len(losses) + 1, arguments.steps + 1):
-        batch = np.split(moe_lm.draw_batch(arguments.text, step, arguments.batch), size)[rank]
-        logits = model(paddle.to_tensor(batch[:, :-1]))
-        loss = paddle.nn.functional.cross_entropy(logits, paddle.to_tensor(batch[:, 1:]))
-        loss.backward()
+        batch = np.split(moe_lm.draw_batch(arguments.text, step, arguments.batch), shares)[share]
         optimizer.set_lr(6e-3 * min(step / 30, 1) * math.cos(1.5 * step / arguments.steps))
-        optimizer.step()
-        optimizer.clear_grad()
-
-        total = loss.detach().reshape([1])
+        total = take_step(model, optimizer, batch, arguments)
         if size > 1:
             dist.all_reduce(total)
         losses.append(total.item() / size)
         for path, layer in layers.items():
             loads[path].record(layer.counts)
         if step in (1, arguments.steps) or step % 50 == 0:
-            imbalance = max(load.imbalance_history[-1][0] for load in loads.values())
+            latest = [load.imbalance_history[-1][0] for load in loads.values()]
+            busiest = f"  busiest expert {max(latest):.2f} x mean" if latest else ""
             say(
                 f"step {step:>5}/{arguments.steps}  loss {np.mean(losses[-10:]):.3f}"
-                f"  busiest expert {imbalance:.2f} x mean  {time.monotonic() - started:.0f} s"
+                f"{busiest}  {time.monotonic() - started:.0f} s"
             )
         if step == arguments.steps or step % arguments.save_every == 0:
             pmd.save_checkpoint(checkpoint, model, optimizer, extra={"losses": losses})
@@ -109,7 +131,7 @@ def report(losses: list[float], loads: dict[str, pmd.ExpertLoad], picture: Path)
     for path, load in loads.items():
         print(f"\n{path}\n{load.table()}\nbalanced placement: {pmd.balanced_placement(load)}")
     if not loads:
-        print("no steps were left; raise --steps to train further")
+        print("no load to show: no steps were left (raise --steps), or stage 0 has no MoE layer")
     elif importlib.util.find_spec("matplotlib") is None:
         print("\nfor a plot: pip install 'paddle-moe-dispatch[plot]'")
     else:

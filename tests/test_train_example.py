@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from support import paddle
 from support.capabilities import cpu_predictor_runs, require_cpu_predictor, require_gpu_embedding
 from support.internals import run_local_ranks
 from support.processes import BACKENDS, CPU_ONLY, ROOT, output_of, variables_for
@@ -40,6 +41,34 @@ def test_it_trains_on_two_ranks_and_resumes_on_one(backend, tmp_path):
     require_cpu_predictor()
     assert "which writes" in printed
     assert (tmp_path / "training.png").exists() == bool(importlib.util.find_spec("matplotlib"))
+
+
+@needs_fleet
+def test_it_goes_from_one_layout_to_the_next(tmp_path):
+    def run(folder, num_ranks, steps, *flags):
+        command = ["-c", TRAIN_ONLY, "--output", str(tmp_path / folder), "--batch", "8", *flags]
+        run_local_ranks([*command, "--steps", str(steps)], num_ranks, on_gpu=False, timeout=120)
+        manifest = json.loads((tmp_path / folder / "checkpoint/checkpoint.json").read_text())
+        return manifest["extra"]["losses"]
+
+    if paddle.__version__.startswith("2."):
+        pytest.skip("Paddle 2 runs no pipeline on the CPU")
+    run(
+        "split",
+        4,
+        2,
+        "--pipeline",
+        "2",
+        "--tensor",
+        "2",
+        "--sequence-parallel",
+        "--accumulate",
+        "2",
+    )
+    run("whole", 1, 2)
+    found, expected = run("split", 2, 4, "--sharding", "2"), run("whole", 1, 4)
+    # The balancing loss sees only a rank's own tokens.
+    assert found == pytest.approx(expected, abs=1e-3) and found[3] < found[0] - 0.03
 
 
 @needs_fleet

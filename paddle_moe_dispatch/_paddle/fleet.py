@@ -96,6 +96,19 @@ def run_before(owner: type, name: str, before: Callable[..., None]) -> None:
     setattr(owner, name, method)
 
 
+def mark_shared_parameters(model: paddle.nn.Layer) -> None:
+    """Give `is_firstly_shared = False` to a parameter that an earlier pipeline stage holds too.
+
+    Paddle 3.3 means to, but compares the parameter's name with its attribute's.
+    """
+    for layer in model.sublayers(include_self=True):
+        for shared in vars(layer).get("shared_comm", {}).values():
+            names = shared["weight_attr"]
+            if paddle.distributed.get_rank() != min(shared["ranks"]):
+                for name in [names] if isinstance(names, str) else names:
+                    getattr(shared["layer"], name).is_firstly_shared = False
+
+
 def wrapped_model(model: paddle.nn.Layer) -> paddle.nn.Layer | None:
     """What `DataParallel` or one of fleet's wrappers holds. None for any other layer."""
     is_paddles = type(model).__module__.startswith("paddle.distributed")

@@ -67,3 +67,8 @@ def has_values(tensor: paddle.Tensor) -> bool:
 def deferred_initializer(parameter: paddle.Tensor) -> Any:
     """What `parameter.initialize()` would call, or None if it has no need to."""
     return getattr(parameter, "_init_func", None)
+
+
+def sum_of_squares(tensor: paddle.Tensor) -> paddle.Tensor:
+    """`[1]`, by one kernel that makes no copy."""
+    return paddle._C_ops.squared_l2_norm(tensor)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from .. import _arguments as check
-from .._paddle import paddle
+from .._paddle import dtype_name, paddle
 from .._paddle.fleet import all_reduce_gradients, gradient_of
 from .._paddle.optimizers import GlobalNormClip, Pairs
+from .._paddle.tensors import sum_of_squares
 from ..comm.groups import dist, world
 from . import marks
 from .gradients import count_copies, expert_runs, is_partial
@@ -39,13 +41,14 @@ class ClipByTrueNorm(GlobalNormClip):
         with paddle.no_grad():
             dense_share = 1 / len(current_layout().stage_ranks)  # for a parameter added since
             terms = [
-                _power_sum(grad, 2) * self._shares.get(parameter.name, dense_share)
+                (_power_sum(grad, 2), self._shares.get(parameter.name, dense_share))
                 for parameter, grad in pairs
                 if getattr(parameter, "need_clip", True)
             ]
             scale = self.clip_norm / _norm_over_world(terms, 2).clip(min=self.clip_norm)
+            scale_in = functools.cache(scale.astype)
             return [
-                (one, grad * scale.astype(grad.dtype) if getattr(one, "need_clip", True) else grad)
+                (one, grad * scale_in(grad.dtype) if getattr(one, "need_clip", True) else grad)
                 for one, grad in pairs
             ]
 
@@ -96,13 +99,13 @@ def clip_grad_norm_(
             factor = factors.get(id(parameter), 1.0)
             if order != math.inf:
                 factor = factor**order * share_of(parameter, count_copies(parameter, layout))
-            terms.append(_power_sum(grad, order) * factor)
+            terms.append((_power_sum(grad, order), factor))
         norm = _norm_over_world(terms, order)
         if error_if_nonfinite and not math.isfinite(norm.item()):
             raise RuntimeError(f"the gradients' norm is {norm.item()}, so they cannot be clipped")
-        scale = (limit / (norm + 1e-6)).clip(max=1.0)
+        scale_in = functools.cache((limit / (norm + 1e-6)).clip(max=1.0).reshape([]).astype)
         for _, grad in pairs:
-            grad.multiply_(scale.astype(grad.dtype).reshape([]))
+            grad.multiply_(scale_in(grad.dtype))
         return norm.astype("float32").reshape([])
 
 
@@ -129,20 +132,25 @@ def _average_copies(parameters: Sequence[paddle.Tensor], layout: Layout) -> dict
 
 
 def _power_sum(grad: paddle.Tensor, order: float) -> paddle.Tensor:
-    """Float64 `[1]`: the sum of the magnitudes to this power, or for `inf` the largest."""
+    """`[1]`: the sum of the magnitudes to this power, or for `inf` the largest."""
     if grad.is_selected_rows():
         clip = paddle.nn.clip
         grad = clip.get_tensor_from_selected_rows(clip.merge_selected_rows(grad))
     wide = grad if grad.dtype in (paddle.float32, paddle.float64) else grad.astype("float32")
+    if order == 2:
+        return sum_of_squares(wide)
     if order == math.inf:
-        total = wide.abs().max() + (wide * 0).sum()  # a maximum may pass over a NaN
-    else:
-        total = (wide.square() if order == 2 else wide.abs().pow(order)).sum()
-    return total.reshape([1]).astype("float64")
+        return (wide.abs().max() + (wide * 0).sum()).reshape([1])  # a maximum may pass over a NaN
+    return wide.abs().pow(order).sum().reshape([1])
 
 
-def _norm_over_world(terms: list[paddle.Tensor], order: float) -> paddle.Tensor:
-    mine = paddle.concat([paddle.zeros([1], "float64"), *terms])
+def _norm_over_world(terms: Iterable[tuple[paddle.Tensor, float]], order: float) -> paddle.Tensor:
+    """From each gradient's `_power_sum` and its weight."""
+    alike: dict[tuple[float, str], list[paddle.Tensor]] = {}
+    for term, weight in terms:
+        alike.setdefault((weight, dtype_name(term.dtype)), []).append(term)
+    weighted = [paddle.concat(some).astype("float64") * key[0] for key, some in alike.items()]
+    mine = paddle.concat([paddle.zeros([1], "float64"), *weighted])
     total = mine.sum(keepdim=True)
     if world():
         dist.all_reduce(total)

@@ -81,7 +81,6 @@ class Reduction:
         self._layout, self._shards = layout, None
         parameters = whole_parameters(optimizer)
         self._dense = [one for one in parameters if not marks.is_expert(one)]
-        self._partial = list(filter(is_partial, self._dense))
         # With no more than data parallelism, one optimizer sees to the whole model's experts.
         self._runs = expert_runs(parameters if layout.is_hybrid else experts, layout)
         if (sharding := sharding_optimizer(optimizer)) is not None:
@@ -98,8 +97,8 @@ class Reduction:
     def run(self) -> None:
         layout = self._layout
         with paddle.no_grad():
-            if layout.tensor and self._partial:
-                all_reduce_gradients(self._partial, layout.tensor, divisor=1)
+            if layout.tensor and (partial := list(filter(is_partial, self._dense))):
+                all_reduce_gradients(partial, layout.tensor, divisor=1)
             for run in self._runs:
                 run.fill_missing_gradients()
                 if self._shards or run.replicas.nranks == 1:  # sharding takes their mean

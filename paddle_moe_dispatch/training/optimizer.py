@@ -74,6 +74,7 @@ def distributed_optimizer(optimizer: Any, model: paddle.nn.Layer) -> Any:
     for path, layer in spread.items():
         layer.dispatcher.name = f"{path} in model {number}".lstrip()
     _copy_to_replicas(experts, spread)
+    fleet.mark_shared_parameters(model)
     reduction, watch = Reduction(optimizer, experts, layout), copies.DriftWatch(layers)
     shares = {
         one.name: share_of(one, reduction.copies_after(one)) for one in whole_parameters(optimizer)
@@ -162,7 +163,8 @@ def _compare_ranks(table: Sequence[Any], layers: Mapping[str, MoELayer]) -> None
                     f" the experts {others} and {ids}. Give them the same placement."
                 )
     for path, layer in layers.items():
-        by_rank = [rows[rank][path][2] for rank in layer.group.ranks if path in rows[rank]]
+        ranks = layer.group.ranks if layer.group else []
+        by_rank = [rows[rank][path][2] for rank in ranks if path in rows[rank]]
         if copies.warn_of_repeats(path, by_rank):
             return
 
@@ -190,8 +192,9 @@ def _copy_to_replicas(experts: Sequence[paddle.Tensor], layers: Mapping[str, MoE
 
 def _share_overflow(optimizer: OptimizerWrapper) -> None:
     """A `GradScaler` sees only this rank's gradients, and all ranks must skip the same steps."""
-    if optimizer.found_inf is not None:
-        anywhere = paddle.to_tensor(optimizer.found_inf).astype("int32")
+    if (found := optimizer.found_inf) is not None:
+        here = found if isinstance(found, paddle.Tensor) else paddle.to_tensor([bool(found)])
+        anywhere = here.astype("int32")
         dist.all_reduce(anywhere)
         optimizer.found_inf = anywhere.astype("bool")
 

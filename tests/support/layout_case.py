@@ -26,7 +26,7 @@ import paddle_moe_dispatch as pmd
 from support import paddle
 
 dist, fleet = paddle.distributed, paddle.distributed.fleet
-parallel = fleet.meta_parallel
+parallel, silu = fleet.meta_parallel, paddle.nn.functional.silu
 topology = importlib.import_module("paddle.distributed.fleet.base.topology")
 fusion = importlib.import_module("paddle.distributed.fleet.utils.tensor_fusion_helper")
 p2p = importlib.import_module("paddle.distributed.fleet.meta_parallel.pp_utils.p2p_communication")
@@ -34,7 +34,7 @@ precision = importlib.import_module("paddle.distributed.fleet.utils.mix_precisio
 sequence = importlib.import_module("paddle.distributed.fleet.utils.sequence_parallel_utils")
 
 IS_PADDLE_2 = paddle.__version__.startswith("2.")
-H, E, SEQUENCES, LENGTH, CLIP = 16, 8, 8, 3, 0.25
+H, E, SEQUENCES, LENGTH, CLIP = 16, 8, 8, 3, 0.04
 STEPS = range(3)
 
 
@@ -44,6 +44,7 @@ class Layout:
     pipeline: int = 1
     tensor: int = 1
     sharding: int = 1
+    segments: int = 1
     experts: int = 0  # the size for `expert_groups`; 0 leaves the layers their default group
     ep_degree: int = 1
     chunks: int = 1  # of an interleaved pipeline
@@ -60,7 +61,7 @@ class Layout:
 
     @property
     def size(self):
-        return self.data * self.pipeline * self.tensor * self.sharding
+        return self.data * self.pipeline * self.tensor * self.sharding * self.segments
 
     @property
     def is_available(self):
@@ -109,6 +110,7 @@ def strategy_for(layout):
         "pp_degree": layout.pipeline,
         "mp_degree": layout.tensor,
         "sharding_degree": layout.sharding,
+        "sep_degree": layout.segments,
     }
     if layout.ep_degree > 1:
         degrees |= {
@@ -121,39 +123,57 @@ def strategy_for(layout):
         "accumulate_steps": layout.micro_batches,
         "micro_batch_size": SEQUENCES // (layout.data * layout.sharding),
     }
-    settings = [("sharding_configs", "split_param", layout.split_param), *layout.settings]
-    if on_cpu():  # gloo has no batches of sends and receives
-        settings += [("pp_configs", "use_batch_p2p_comm", _needs_mail(layout))]
-        strategy.pipeline_configs = {"enable_partial_send_recv": False}
+    _set(strategy, ("sharding_configs", "split_param", layout.split_param), *layout.settings)
+    return strategy
+
+
+def _set(strategy, *settings):
     for section, name, value in settings:
         if hasattr(strategy.hybrid_configs[section], name):
             setattr(strategy.hybrid_configs[section], name, value)
-    return strategy
 
 
 @contextlib.contextmanager
 def started(layout):
     """Fleet in this layout, in a process that may have run others."""
+    with ready_for(layout):
+        fleet.init(is_collective=True, strategy=strategy_for(layout))
+        yield
+
+
+@contextlib.contextmanager
+def ready_for(layout):
+    """Lets `fleet.init` start this layout, on the CPU too, and then undoes it."""
+    start = fleet.init
+
+    def init(is_collective, strategy):
+        if on_cpu():  # gloo has no batches of sends and receives
+            _set(strategy, ("pp_configs", "use_batch_p2p_comm", _needs_mail(layout)))
+            strategy.pipeline_configs = {"enable_partial_send_recv": False}
+        start(is_collective=is_collective, strategy=strategy, log_level="ERROR")
+
     with contextlib.ExitStack() as stack:
         for patch in (
             mock.patch.dict(os.environ),
+            mock.patch.object(fleet, "init", init),
             mock.patch.dict(vars(fleet.fleet)),
             mock.patch.object(topology, "_HYBRID_PARALLEL_GROUP", None),
             mock.patch.dict(f"{_GROUPS}._replica_groups", clear=True),
             mock.patch(f"{_GROUPS}.new_group", _shared_group),
+            mock.patch.object(dist, "new_group", _shared_group),
             *([_what_the_cpu_lacks()] if on_cpu() else []),
             *([_mail_between_stages()] if _needs_mail(layout) else []),
             *([_two_interleaved_stages()] if layout.chunks > 1 and layout.pipeline == 2 else []),
         ):
             stack.enter_context(patch)
-        with mock.patch.object(dist, "new_group", _shared_group):
-            fleet.init(is_collective=True, strategy=strategy_for(layout), log_level="ERROR")
         yield
 
 
 def _shared_group(ranks, **_):
     """Each new group costs gloo two threads for good, and NCCL a second."""
     key = tuple(sorted(ranks))
+    if len(key) == dist.get_world_size():
+        return dist.get_group()
     if key not in _groups:
         _groups[key] = pmd.new_group(key)
     return _groups[key]
@@ -161,7 +181,8 @@ def _shared_group(ranks, **_):
 
 @contextlib.contextmanager
 def _what_the_cpu_lacks():
-    """A device's number for the pipeline, and for sharding V2 an alignment and `reduce_scatter`."""
+    """A device's number for the pipeline, and for sharding V2 an alignment and `reduce_scatter`.
+    Tensor-parallel ranks draw the same input here, and need no broadcast of it."""
 
     def reduce_scatter(part, whole, group, **_):
         if group.nranks > 1:
@@ -173,7 +194,9 @@ def _what_the_cpu_lacks():
     with (
         mock.patch.object(dist.ParallelEnv, "device_id", 0),
         mock.patch.object(fusion, "get_current_device_type", lambda: "gpu", create=True),
+        mock.patch.object(topology, "check_nccl_version_for_p2p"),
         mock.patch.object(dist, "reduce_scatter", reduce_scatter),
+        mock.patch.object(parallel.TensorParallel, "_pre_forward"),
     ):
         yield
 
@@ -258,8 +281,8 @@ class Dense(paddle.nn.Layer):
 
     def forward(self, x):
         if self.group is None or not on_cpu():
-            return self.down(paddle.tanh(self.up(x)))
-        inner = paddle.tanh(_SumOfParts.apply(x, self.group, False) @ self.up.weight)
+            return self.down(silu(self.up(x)))
+        inner = silu(_SumOfParts.apply(x, self.group, False) @ self.up.weight)
         return _SumOfParts.apply(inner @ self.down.weight, self.group, True)
 
 
@@ -277,13 +300,22 @@ class Block(paddle.nn.Layer):
             self.moe = kind(H, 8, E, 2, shared_intermediate_size=8, **own | options)
 
     def forward(self, x):
-        x = x + self.dense(x)
+        x = 0.6 * (x + self.dense(x))  # so that many blocks do not overflow
         if self.moe is None:
             return x
-        bounded = paddle.tanh(x)
         if self.moe.sequence_parallel:
-            return x + sequence.GatherOp.apply(self.moe(sequence.ScatterOp.apply(bounded)))
-        return x + self.moe(bounded)
+            return x + sequence.GatherOp.apply(self.moe(sequence.ScatterOp.apply(x)))
+        return x + self.moe(x)
+
+
+class Tied(paddle.nn.Linear):
+    def __init__(self):
+        super().__init__(H, H, bias_attr=False)
+        self.weight.set_value(np.eye(H, dtype=np.float32))
+
+
+def _tied():
+    return parallel.SharedLayerDesc("tied", Tied)
 
 
 def loss_of(out, target):
@@ -292,7 +324,7 @@ def loss_of(out, target):
 
 def sgd(parameters, clip):
     """Unlike Adam's, its update shows a gradient's scale."""
-    return paddle.optimizer.SGD(1.0, parameters=parameters, grad_clip=clip)
+    return paddle.optimizer.SGD(8.0, parameters=parameters, grad_clip=clip)
 
 
 def adamw(parameters, clip):
@@ -310,6 +342,7 @@ class Run:
         kind: the class of the MoE layers, or a list with a class or None for each block.
         clip: the norm for `ClipGradByGlobalNorm`, or None.
         finish: False leaves `pmd.distributed_optimizer` out.
+        tie: put one shared `Linear` before and after the blocks.
         options: for the MoE layers, and `seed`.
 
     Attributes:
@@ -324,6 +357,7 @@ class Run:
         clip=CLIP,
         scaler=None,
         finish=True,
+        tie=False,
         **options,
     ):
         self.layout, self.scaler, self.data_rank = layout, scaler, 0
@@ -336,8 +370,11 @@ class Run:
             parallel.LayerDesc(Block, index, layout, one, BALANCING | options)
             for index, one in enumerate(kinds)
         ]
+        if tie:
+            blocks = [_tied(), *blocks, _tied()]
         self.model = self.bare = self._assemble(blocks)
-        pmd.set_aux_loss_scale(self.bare, 1 / layout.micro_batches, scaler)
+        is_delayed = ("pp_configs", "delay_scale_loss", True) in layout.settings
+        pmd.set_aux_loss_scale(self.bare, 1 if is_delayed else 1 / layout.micro_batches, scaler)
         clip = clip and paddle.nn.ClipGradByGlobalNorm(clip)
         self.optimizer = make_optimizer(self.bare.parameters(), clip)
         if layout.main_grad:
@@ -354,7 +391,10 @@ class Run:
 
     def _assemble(self, blocks):
         if self.layout.pipeline == 1:
-            return paddle.nn.Sequential(*(one.build_layer() for one in blocks))
+            layers = [one.build_layer() for one in blocks]
+            if isinstance(layers[-1], Tied):
+                layers[-1] = layers[0]
+            return paddle.nn.Sequential(*layers)
         return parallel.PipelineLayer(
             blocks,
             topology=fleet.get_hybrid_communicate_group().topology(),
@@ -377,10 +417,8 @@ class Run:
             data = self.model._prepare_training(_joined(inputs, targets), self.optimizer, None)
             self.model.forward_backward_pipeline(data, self.scaler)
             return
-        # Fleet's wrapper for tensor parallelism only broadcasts the input, which it cannot on gloo.
-        model = self.bare if self.layout.tensor > 1 and on_cpu() else self.model
         for x, target in zip(inputs, targets):
-            loss = loss_of(model(paddle.to_tensor(x)), paddle.to_tensor(target)) / len(inputs)
+            loss = loss_of(self.model(paddle.to_tensor(x)), paddle.to_tensor(target)) / len(inputs)
             (self.scaler.scale(loss) if self.scaler else loss).backward()
 
     def step(self):
@@ -404,6 +442,8 @@ class Run:
         """This rank's parameters, by their block's index and their key in a block of `MoELayer`."""
         found = {}
         for block in self.bare.sublayers():
+            if isinstance(block, Tied):
+                found["tied"] = block.weight.numpy()
             if not isinstance(block, Block):
                 continue
             for name, one in block.named_parameters():

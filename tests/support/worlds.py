@@ -27,7 +27,8 @@ import pytest
 from support import paddle
 from support.internals import leave_in_order, run_local_ranks
 
-TIME_LIMIT = 120  # seconds to start, to run one scenario, or to leave
+# Seconds to start, to run one scenario, or to leave.
+TIME_LIMIT = float(os.environ.get("PMD_TEST_TIME_LIMIT", "120"))
 GRACE = 2  # seconds for the other ranks to report, once one has failed
 STOPPED = ("failed", "gave no report; see the captured stderr")
 

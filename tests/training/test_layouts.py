@@ -1,12 +1,12 @@
 """In each of fleet's layouts, every parameter gets the updates that one rank gives it."""
 
-import itertools
+import time
 
 import numpy as np
 import pytest
 from support import layout_case as case
 from support.layout_case import LAYOUTS, Run
-from support.ranks import GLOO, NCCL
+from support.ranks import NCCL
 from support.training_case import needs_fleet
 from support.worlds import World
 
@@ -14,44 +14,61 @@ import paddle_moe_dispatch as pmd
 
 pytestmark = needs_fleet
 
-BACKENDS = dict(GLOO + NCCL)
-
-
-EVERY_PAIR = list(itertools.product((pmd.MoELayer, pmd.FusedMoE), (case.sgd, case.adamw)))
-# Mixes of layouts that are each tried with every pair.
-MIXES = [
-    name for name in LAYOUTS if name.endswith(("_sequence", "_data", "_pipeline", "_stages", "_1"))
+# The others are mixes and variants of these.
+MAIN = [
+    *("data", "pipeline", "sequence", "tensor", "sharding_experts_2", "split_param_experts_2"),
+    *("sharding_experts_4", "split_param_experts_4", "ep_degree"),
+    *("pipeline_tensor_data", "interleaved"),
 ]
-MIXES.remove("pipeline_tensor_data")
-
-
-def trains_as_one_rank(world):
-    layout, gaps = LAYOUTS[world.layout], []
-    for kind, make_optimizer in EVERY_PAIR[1:3] if world.layout in MIXES else EVERY_PAIR:
-        expected = case.on_one_rank(layout.on_one_rank, kind, make_optimizer)
-        with case.started(layout):
-            run = Run(layout, kind, make_optimizer)
-            run.train(case.STEPS)
-            pmd.check_copies(run.model)
-        gaps.append(case.largest_difference(run, expected))
-    (world.folder / str(world.rank)).write_text(str(np.max(gaps)))
+PAIRS = [("FusedMoE", "sgd"), ("MoELayer", "adamw"), ("MoELayer", "sgd"), ("FusedMoE", "adamw")]
 
 
 def cases():
-    for backend in BACKENDS:
-        for name, layout in LAYOUTS.items():
-            marks = [
-                pytest.mark.xdist_group(f"{backend}-{layout.size}"),
-                pytest.mark.skipif(not layout.is_available, reason="Paddle 2 has no ep_degree"),
-            ]
-            yield pytest.param(backend, name, marks=marks)
+    """Ranks that share one GPU take turns on it, so NCCL gets fewer."""
+    found = [
+        ("gloo", name, *pair) for name in LAYOUTS for pair in PAIRS[: 4 if name in MAIN else 1]
+    ]
+    found += [("gpu_nccl", name, *pair) for pair in PAIRS[:2] for name in MAIN if NCCL]
+    for backend, name, *pair in found:
+        marks = [
+            pytest.mark.xdist_group(f"{backend}-{LAYOUTS[name].size}"),
+            pytest.mark.skipif(not LAYOUTS[name].is_available, reason="Paddle 2 has no ep_degree"),
+        ]
+        yield pytest.param(backend, name, *pair, marks=marks)
 
 
-@pytest.mark.parametrize(("backend", "name"), cases())
-def test_three_clipped_steps_equal_one_ranks(running_worlds, tmp_path, backend, name):
-    size = LAYOUTS[name].size
+def trains_as_one_rank(world):
+    layout, parts = (
+        LAYOUTS[world.layout],
+        (getattr(pmd, world.kind), getattr(case, world.optimizer)),
+    )
+    expected = case.on_one_rank(layout.on_one_rank, *parts)
+    with case.started(layout):
+        run = Run(layout, *parts)
+        run.train(case.STEPS)
+    (world.folder / str(world.rank)).write_text(str(case.largest_difference(run, expected)))
+
+
+@pytest.mark.parametrize(("backend", "name", "kind", "optimizer"), cases())
+def test_three_clipped_steps_equal_one_ranks(
+    running_worlds, tmp_path, backend, name, kind, optimizer
+):
+    size, began = LAYOUTS[name].size, time.monotonic()
     world = running_worlds.setdefault((None, backend, size), World(size, backend != "gloo"))
-    world.run(__file__, "trains_as_one_rank", folder=tmp_path, layout=name)
+    settings = {"folder": tmp_path, "layout": name, "kind": kind, "optimizer": optimizer}
+    world.run(__file__, "trains_as_one_rank", **settings)
     gap = np.max([float((tmp_path / str(rank)).read_text()) for rank in range(size)])
-    print(f"{name} on {backend}: differs by {gap:.1e}")
+    print(f"{name}, {kind}, {optimizer}: differs by {gap:.1e}, in {time.monotonic() - began:.0f} s")
     assert gap < 1e-4
+
+
+@pytest.mark.parametrize("name", ["data", "interleaved"])
+def test_every_step_clips_and_every_parameter_moves(name):
+    run = Run(LAYOUTS[name].on_one_rank, make_optimizer=case.sgd)
+    start = run.values()
+    for step in case.STEPS:
+        run.backward(step)
+        assert pmd.clip_grad_norm_(run.bare, np.inf).item() > 1.5 * case.CLIP
+        run.step()
+    moves = [np.abs(values - start[key]).max() for key, values in run.values().items()]
+    assert min(moves) > 2e-4

@@ -1,0 +1,64 @@
+"""Under a `GradScaler`, all ranks of any layout skip the same steps."""
+
+import contextlib
+import functools
+import math
+from unittest import mock
+
+from support import layout_case as case
+from support import paddle
+from support.layout_case import LAYOUTS, ONE_RANK, Run
+from support.ranks import GLOO, NCCL, on_ranks
+from support.training_case import needs_fleet
+
+import paddle_moe_dispatch as pmd
+
+pytestmark = needs_fleet
+
+
+def grad_scaler():
+    """On the CPU it would turn itself off, though its kernels run there in float32."""
+    on_a_gpu = mock.patch("paddle.amp.grad_scaler._dygraph_tracer")
+    with on_a_gpu if case.on_cpu() else contextlib.nullcontext():
+        return paddle.amp.GradScaler(init_loss_scaling=256.0, decr_every_n_nan_or_inf=1)
+
+
+def in_float16(run):
+    """Paddle has AMP only on GPUs."""
+
+    def forward(original, x):
+        with paddle.amp.auto_cast(dtype="float16"):
+            return original(x)
+
+    for layer in pmd.moe_layers(run.bare).values() if not case.on_cpu() else ():
+        layer.forward = functools.partial(forward, layer.forward)
+    return run
+
+
+# A scaler also turns itself off unless the latest `auto_cast` was to float16.
+@mock.patch("paddle.amp.grad_scaler.amp_global_state", lambda: mock.Mock(amp_dtype="float16"))
+# Paddle 2.6 prints `float(scale)`, which a recent NumPy refuses for a shape of [1].
+@mock.patch.object(paddle.Tensor, "__float__", lambda one: float(one.item()))
+def scenario_an_overflow_in_one_expert_makes_every_rank_skip(world):
+    options = {"kind": pmd.MoELayer, "make_optimizer": case.sgd, "shared_gate": False}
+    whole = in_float16(Run(ONE_RANK, scaler=grad_scaler(), **options))
+    start = whole.values()
+    whole.train([1])
+    # In float16, rounding differs with the placement, and may change a token's experts.
+    tolerance = case.largest_difference(whole, start) * (1e-4 if case.on_cpu() else 0.1)
+    names = ["pipeline", "split_param_experts_2", "data", "sequence", "sharding_experts_2"]
+    for name in names if case.on_cpu() else names[:2]:
+        with case.started(LAYOUTS[name]):
+            run = in_float16(Run(LAYOUTS[name], scaler=grad_scaler(), **options))
+            weight = [*pmd.moe_layers(run.bare).values()][-1].experts.parameters()[0]
+            factor = math.inf if world.rank == world.size - 1 else 1.0
+            hook = weight.register_hook(lambda grad, factor=factor: grad * factor)
+            run.train([0])
+            assert case.largest_difference(run, start) == 0, name
+            hook.remove()
+            run.train([1])
+            assert run.scaler.state_dict()["scale"].item() == 128, name
+        assert case.largest_difference(run, whole) < tolerance, name
+
+
+test_on_ranks = on_ranks(__name__, [one for one in GLOO + NCCL if one[1] == 4])
