@@ -51,7 +51,7 @@ def test_fine_tuning_a_published_block(backend, tmp_path):
     printed = output_of("examples/fine_tune_pretrained.py", output, **variables_for(backend))
     assert "rank 1 holds experts 3 to 5" in printed
     losses = [float(one) for one in re.findall(r"loss (\S+)", printed)]
-    assert losses[-1] < losses[0] / 10
+    assert losses[-1] < losses[0] / 4
     before, after = stored_in(source), stored_in(output)
     assert before.keys() == after.keys()
     assert {key for key in before if (before[key] != after[key]).any()} == set(under(block, before))

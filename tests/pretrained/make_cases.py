@@ -51,6 +51,7 @@ FAMILIES = {
     "deepseek_v2": {
         **DEEPSEEK,
         **LATENT,
+        **({} if IS_5 else {"n_group": 3, "topk_group": 1}),
         "topk_method": "greedy" if IS_5 else "group_limited_greedy",
     },
     "deepseek_v3": {**DEEPSEEK, **LATENT, "norm_topk_prob": not IS_5},

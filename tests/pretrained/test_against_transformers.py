@@ -61,6 +61,22 @@ def test_the_output_and_all_gradients(device, case):
     check_results(case)
 
 
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [
+        ("transformers4/deepseek_v2", {"group_score": "top2"}),
+        ("transformers4/deepseek_v2", {"top_groups": 3}),
+        ("transformers4/deepseek_v3", {"group_score": "max"}),
+        ("transformers5/glm4_moe", {"top_groups": 4}),
+        ("transformers4/ernie4_5_moe", {"score": "sigmoid"}),
+        ("transformers4/llama4", {"weights_on_input": False}),
+    ],
+)
+def test_the_cases_tell_similar_routings_apart(case, options):
+    with pytest.raises(AssertionError, match="the output of"):
+        check_results(case, **options)
+
+
 @pytest.mark.parametrize("case", NAMES)
 def test_the_sources_bits_come_back(device, case):
     check_bits(case)
