@@ -25,12 +25,12 @@ def resident_mib() -> float:
 
 def load(folder: Path, index: int, dtype: str | None) -> pmd.FusedMoE:
     pmd.FusedMoE(8, 8, 2, 2)  # Paddle starts the device on first use
-    before, start = resident_mib(), time.perf_counter()
+    before, start, cpu_start = resident_mib(), time.perf_counter(), time.process_time()
     layer = pmd.FusedMoE.from_pretrained(folder, index, dtype=dtype)
-    seconds = time.perf_counter() - start
+    seconds, busy = time.perf_counter() - start, time.process_time() - cpu_start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10 - before
     size = sum(np.prod(one.shape) * one.element_size() for one in layer.parameters()) / 2**20
-    print(f"{timing.device_name()}: loaded {size:.0f} MiB in {seconds:.2f} s")
+    print(f"{timing.device_name()}: loaded {size:.0f} MiB in {seconds:.2f} s, {busy:.2f} s of CPU")
     print(f"peak memory: {peak:.0f} MiB more on the host")
     if timing.on_gpu():
         print(
@@ -50,7 +50,6 @@ def agrees(layer: pmd.FusedMoE, folder: Path) -> bool:
         error = np.abs(found.astype("float32").numpy() - expected[name]).max()
         errors.append(error / np.abs(expected[name]).max())
         print(f"{name} in {dtype_name(dtype)}: largest error {errors[-1]:.1e} of the largest value")
-    layer.clear_gradients(False)
     return all(error < LIMITS[dtype_name(dtype)] for error in errors)
 
 

@@ -48,7 +48,7 @@ def fine_tune(layer: pmd.FusedMoE, steps: int, learning_rate: float) -> None:
     with paddle.no_grad():
         target = layer(x) / 2
     model = paddle.DataParallel(layer)
-    optimizer = paddle.optimizer.Adam(learning_rate, parameters=model.parameters())
+    optimizer = paddle.optimizer.AdamW(learning_rate, parameters=model.parameters())
     optimizer = pmd.distributed_optimizer(optimizer, model)
     for step in range(1, steps + 1):
         error = model(x) - target
