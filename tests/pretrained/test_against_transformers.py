@@ -114,4 +114,8 @@ def scenario_any_placement(world):
             check_bits(case, placement=placement)
 
 
+def scenario_an_expert_with_copies_comes_back_once(world):
+    check_bits("transformers5/mixtral", placement=[[0, 1], 0, 1, [0, 1]])
+
+
 test_on_ranks = on_ranks(__name__, TWO)
