@@ -17,6 +17,14 @@ __device__ __forceinline__ void Arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// True in one lane of a warp. Unlike a test of the lane's number, it tells the compiler so.
+__device__ __forceinline__ bool IsElected() {
+  uint32_t is_elected;
+  asm volatile("{\n.reg .pred is;\nelect.sync _|is, 0xffffffff;\nselp.u32 %0, 1, 0, is;\n}"
+               : "=r"(is_elected));
+  return is_elected;
+}
+
 // Also keeps the barrier's phase open until TMA has delivered this many bytes.
 __device__ __forceinline__ void ArriveAndExpect(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)

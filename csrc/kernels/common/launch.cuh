@@ -32,6 +32,9 @@ constexpr bool kHasSm90aCode = true;
 constexpr bool kHasSm90aCode = false;
 #endif
 
+// Raises a kernel's limit of dynamic shared memory. It never lowers it under another thread.
+void AllowSharedBytes(const void* kernel, int device, size_t bytes);
+
 struct Grid {
   int64_t blocks;
   int threads;
@@ -59,9 +62,7 @@ void Launch(const CudaContext& ctx, void (*kernel)(Params...), Grid grid, const 
   if (grid.blocks == 0) return;
   if (grid.blocks > INT32_MAX) CheckCuda(cudaErrorInvalidConfiguration, "sizing a grid");
   if (grid.shared_bytes > 40 << 10) {  // the default limit of 48 KiB counts static memory too
-    CheckCuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                   static_cast<int>(grid.shared_bytes)),
-              "reserving shared memory");
+    AllowSharedBytes(reinterpret_cast<const void*>(kernel), ctx.device, grid.shared_bytes);
   }
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;

@@ -13,9 +13,11 @@ __device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
 // Starts a copy of 16 bytes to shared memory. If not `inside`, it reads nothing and writes zeros.
 __device__ __forceinline__ void CopyAsync(uint32_t to, const void* from, bool inside) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(inside ? 16 : 0)
-               : "memory");
+  asm volatile(
+      "{\n.reg .pred outside;\nsetp.eq.u32 outside, %2, 0;\n"
+      "cp.async.cg.shared.global [%0], [%1], 16, outside;\n}" ::"r"(to),
+      "l"(from), "r"(uint32_t{inside})
+      : "memory");
 #endif
 }
 

@@ -2,6 +2,9 @@
 
 #include <dlfcn.h>
 
+#include <map>
+#include <mutex>
+
 #include <stdexcept>
 #include <string>
 
@@ -58,6 +61,18 @@ GpuTraits TraitsOf(const CudaContext& ctx) {
     device = ctx.device;
   }
   return {traits.num_sms, traits.hopper && !ctx.plain, traits.runs_sm_90a && !ctx.plain};
+}
+
+void AllowSharedBytes(const void* kernel, int device, size_t bytes) {
+  static std::mutex mutex;
+  static auto& allowed = *new std::map<std::pair<const void*, int>, size_t>;
+  const std::lock_guard<std::mutex> lock(mutex);
+  size_t& limit = allowed[{kernel, device}];
+  if (bytes <= limit) return;
+  CheckCuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 static_cast<int>(bytes)),
+            "reserving shared memory");
+  limit = bytes;
 }
 
 CudaDeviceGuard::CudaDeviceGuard(int device) {

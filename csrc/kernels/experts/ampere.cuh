@@ -17,12 +17,12 @@ template <bool kSumsRows>
 struct Loader {
   using Rows = ThreadRows<kSumsRows ? kPanelSide : kSide, kThreads>;
   const Matrix& matrix;
-  int64_t row;
+  uint32_t row;
   int columns[2], depth;
   Rows rows;  // of the next step
 
   // The columns are where the panels start, if the sum runs down the rows.
-  __device__ Loader(const Matrix& matrix, int64_t row, int first_column, int second_column,
+  __device__ Loader(const Matrix& matrix, uint32_t row, int first_column, int second_column,
                     int length, int depth)
       : matrix(matrix),
         row(row),

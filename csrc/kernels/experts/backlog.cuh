@@ -61,9 +61,12 @@ struct Backlog {
 #pragma unroll 1
     for (const int end = Min(next + count, kChunks); next < end;) {
       if (kSlabs > 1 && next == kEach) Fill(first, second);
-      job.epilogue.template Write<T>(job.product, job.schedule, SlabAt(first, next / kEach),
-                                     next % kEach, loaded);
-      if (++next < kChunks) loaded = job.epilogue.Load(SlabAt(first, next / kEach), next % kEach);
+      // The next chunk loads during this one, since the wait for the next stage waits for it too.
+      const auto ready = loaded;
+      const unsigned chunk = next++;
+      if (next < kChunks) loaded = job.epilogue.Load(SlabAt(first, next / kEach), next % kEach);
+      job.epilogue.template Write<T>(job.product, job.schedule, SlabAt(first, chunk / kEach),
+                                     chunk % kEach, ready);
     }
   }
 };

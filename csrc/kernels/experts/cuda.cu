@@ -80,9 +80,10 @@ struct CudaBackend {
   Path path = Path::kGeneral;
   int tile_rows = kGeneralTileRows;
 
-  // `alignment` is that of the call's inputs and of their rows' bytes.
-  CudaBackend(const CudaContext& ctx, FloatType type, const ExpertRows& rows, int alignment,
-              bool is_forward)
+  // `widest` is the longest side of a weight. `alignment` is that of the call's inputs and of their
+  // rows' bytes.
+  CudaBackend(const CudaContext& ctx, FloatType type, const ExpertRows& rows, int64_t widest,
+              int alignment, bool is_forward)
       : ctx(ctx) {
     const bool is_half = type == FloatType::kFloat16 || type == FloatType::kBFloat16;
     if (!is_half || alignment < 16 || rows.num_rows == 0) return;
@@ -90,7 +91,7 @@ struct CudaBackend {
       const bool has_few_rows = rows.num_rows <= int64_t{32} * rows.num_experts;
       path = Path::kHopper;
       tile_rows = is_forward && has_few_rows ? kDecodeTileRows : kHopperTileRows;
-    } else if (HasAmpereKernels()) {
+    } else if (HasAmpereKernels() && rows.num_experts * widest <= INT32_MAX) {  // a weight's rows
       path = Path::kAmpere;
       tile_rows = kAmpereTileRows;
     }
@@ -116,14 +117,14 @@ struct CudaBackend {
 CudaBackend BackendFor(const CudaContext& ctx, const GroupedArgs& args, const void* out_grad) {
   const int alignment = CommonAlignment(args.x, args.weight, args.bias, out_grad, 2 * args.in_width,
                                         2 * args.out_width);
-  return {ctx, args.type, args.rows, alignment, !out_grad};
+  return {ctx, args.type, args.rows, Max(args.in_width, args.out_width), alignment, !out_grad};
 }
 
 CudaBackend BackendFor(const CudaContext& ctx, const MlpArgs& args, const void* out_grad) {
   const int alignment =
       CommonAlignment(args.x, args.gate_up, args.down, args.gate_up_bias, args.down_bias,
                       args.pre_activation, out_grad, 2 * args.hidden, 2 * args.inner);
-  return {ctx, args.type, args.rows, alignment, !out_grad};
+  return {ctx, args.type, args.rows, Max(args.hidden, args.gate_up_width()), alignment, !out_grad};
 }
 
 }  // namespace

@@ -54,28 +54,43 @@ __device__ __forceinline__ void ForEachTile(const Job& job, Body body) {
   }
 }
 
+// Each producer warp has TMA load at most one panel of each operand, so that none lags behind.
+// It arrives at the stage's barrier even if it loads nothing.
+template <typename Shape>
+struct WarpLoads {
+  int a_panel, b_panel;
+
+  __device__ explicit WarpLoads(int warp) : a_panel(3 - warp), b_panel(warp) {}
+
+  template <typename LoadA, typename LoadB>
+  __device__ __forceinline__ void Start(const Ring<Shape>& ring, int panels_of_a, int panels_of_b,
+                                        LoadA load_a, LoadB load_b) const {
+    const bool has_a = a_panel < panels_of_a, has_b = b_panel < panels_of_b;
+    if (!IsElected()) return;
+    ArriveAndExpect(ring.full(), (has_a + has_b) * kPanelBytes);
+    if (has_b) load_b(ring.b() + b_panel * kPanelBytes);
+    if (has_a) load_a(ring.a() + a_panel * kPanelBytes);
+  }
+};
+
 // For a product over rows. Rows past the tile's height give sums that nobody reads.
 template <Form kForm, typename Shape, typename Epilogue>
 __device__ __forceinline__ void ProduceRows(const HopperJob<Epilogue>& job, const Tile& tile,
-                                            Ring<Shape>& ring) {
+                                            Ring<Shape>& ring, const WarpLoads<Shape>& loads) {
   const Matrix& a = job.product.a;
   const ThreadRows<Shape::kRows, kWarpgroup> rows(a.picks, tile.a_row, a.picks ? tile.height : 0);
-  const int panels_by_tma = a.picks ? 0 : CeilDiv(tile.height, kPanelSide);
+  const int panels_of_a = a.picks ? 0 : CeilDiv(tile.height, kPanelSide);
+  const int row = tile.a_row + loads.a_panel * kPanelSide;
+  const int column = PanelColumn<Epilogue>(job.product, tile, loads.b_panel);
   for (int k = 0; k < tile.depth; k += kPanelSide, ring.Advance()) {
     WaitForPhase(ring.empty(), ring.parity ^ 1);
-    if (threadIdx.x == 0) {
-      ArriveAndExpect(ring.full(), (panels_by_tma + Shape::kPanelsOfB) * kPanelBytes);
-#pragma unroll
-      for (int j = 0; j < Shape::kPanelsOfB; ++j) {
-        const int column = PanelColumn<Epilogue>(job.product, tile, j);
-        LoadPanel(job.b_map, tile.expert, SumsRowsOfB(kForm) ? k : column,
-                  SumsRowsOfB(kForm) ? column : k, ring.b() + j * kPanelBytes, ring.full());
-      }
-      for (int i = 0; i < panels_by_tma; ++i) {
-        LoadPanel(job.a_map, 0, tile.a_row + i * kPanelSide, k, ring.a() + i * kPanelBytes,
-                  ring.full());
-      }
-    }
+    loads.Start(
+        ring, panels_of_a, Shape::kPanelsOfB,
+        [&](uint32_t to) { LoadPanel(job.a_map, 0, row, k, to, ring.full()); },
+        [&](uint32_t to) {
+          LoadPanel(job.b_map, tile.expert, SumsRowsOfB(kForm) ? k : column,
+                    SumsRowsOfB(kForm) ? column : k, to, ring.full());
+        });
     if (a.picks) rows.Copy(a, k, ring.a());
     ArriveAfterCopies(ring.full());
   }
@@ -85,38 +100,31 @@ __device__ __forceinline__ void ProduceRows(const HopperJob<Epilogue>& job, cons
 // them. TMA would load the next expert's rows there, and a NaN in those would reach this one.
 template <typename Shape, typename Epilogue>
 __device__ __forceinline__ void ProduceColumns(const HopperJob<Epilogue>& job, const Tile& tile,
-                                               Ring<Shape>& ring) {
+                                               Ring<Shape>& ring, const WarpLoads<Shape>& loads) {
   const Matrix &a = job.product.a, &b = job.product.b;
   using Rows = ThreadRows<kPanelSide, kWarpgroup>;
   const int32_t* const picks = a.picks ? a.picks : b.picks;  // at most one has them
+  const int a_column = tile.a_column + loads.a_panel * kPanelSide;
+  const int b_column = tile.b_column + loads.b_panel * kPanelSide;
   Rows ahead(picks, tile.a_row, tile.depth);
-  for (int left = tile.depth; left > 0; left -= kPanelSide, ring.Advance()) {
-    const int row = tile.a_row + (tile.depth - left);
-    const bool copies_a = a.picks || left < kPanelSide, copies_b = b.picks || left < kPanelSide;
+  uint32_t row = tile.a_row;
+  for (int left = tile.depth; left > 0; left -= kPanelSide, row += kPanelSide, ring.Advance()) {
+    const bool is_last = left < kPanelSide;
     const Rows picked = ahead;
-    ahead = Rows(picks, int64_t{row} + kPanelSide, left - kPanelSide);
+    ahead = Rows(picks, row + kPanelSide, left - kPanelSide);
     WaitForPhase(ring.empty(), ring.parity ^ 1);
-    if (threadIdx.x == 0) {
-      const int panels = (copies_a ? 0 : Shape::kConsumers) + (copies_b ? 0 : Shape::kPanelsOfB);
-      ArriveAndExpect(ring.full(), panels * kPanelBytes);
+    loads.Start(
+        ring, a.picks || is_last ? 0 : Shape::kPanelsOfA,
+        b.picks || is_last ? 0 : Shape::kPanelsOfB,
+        [&](uint32_t to) { LoadPanel(job.a_map, 0, row, a_column, to, ring.full()); },
+        [&](uint32_t to) { LoadPanel(job.b_map, 0, row, b_column, to, ring.full()); });
+    if (a.picks) picked.Copy<Shape::kPanelsOfA>(a, tile.a_column, ring.a());
+    if (b.picks) picked.Copy<Shape::kPanelsOfB>(b, tile.b_column, ring.b());
+    if (is_last) {
+      const Rows rest(nullptr, row, left);
+      if (!a.picks) rest.Copy<Shape::kPanelsOfA>(a, tile.a_column, ring.a());
+      if (!b.picks) rest.Copy<Shape::kPanelsOfB>(b, tile.b_column, ring.b());
     }
-    const auto load = [&](const Matrix& matrix, const CUtensorMap& map, bool copies, int panels,
-                          int column, uint32_t to) {
-      if (copies) {
-        const Rows rows = matrix.picks ? picked : Rows(nullptr, row, left);
-#pragma unroll
-        for (int i = 0; i < panels; ++i) {
-          rows.Copy(matrix, column + i * kPanelSide, to + i * kPanelBytes);
-        }
-      } else if (threadIdx.x == 0) {
-#pragma unroll
-        for (int i = 0; i < panels; ++i) {
-          LoadPanel(map, 0, row, column + i * kPanelSide, to + i * kPanelBytes, ring.full());
-        }
-      }
-    };
-    load(a, job.a_map, copies_a, Shape::kConsumers, tile.a_column, ring.a());
-    load(b, job.b_map, copies_b, Shape::kPanelsOfB, tile.b_column, ring.b());
     ArriveAfterCopies(ring.full());
   }
 }
@@ -180,18 +188,20 @@ __device__ __forceinline__ void Consume(const HopperJob<Epilogue>& job, const Ti
 template <typename T, Form kForm, typename Shape, typename Epilogue>
 __global__ void __launch_bounds__(Shape::kThreads, 1)
     HopperKernel(const __grid_constant__ HopperJob<Epilogue> job) {
-  // A stage is filled by each producer thread's copies and TMA's bytes, and emptied by each warp.
-  auto ring = Ring<Shape>::Create(kWarpgroup + 1, 4 * Shape::kConsumers);
+  // A stage is filled by each producer thread's copies and each producer warp's TMA loads. Each
+  // consumer warp empties it.
+  auto ring = Ring<Shape>::Create(kWarpgroup + 4, 4 * Shape::kConsumers);
   WaitForPriorKernel();
 
   const int warp = WarpNumber();
   if (warp < 4) {
     if constexpr (Shape::kConsumers > 1) KeepRegisters<56>();
+    const WarpLoads<Shape> loads(warp);
     ForEachTile<kForm>(job, [&](const Tile& tile) {
       if constexpr (kForm == Form::kWeights) {
-        ProduceColumns(job, tile, ring);
+        ProduceColumns(job, tile, ring, loads);
       } else {
-        ProduceRows<kForm>(job, tile, ring);
+        ProduceRows<kForm>(job, tile, ring, loads);
       }
     });
     asm volatile("cp.async.wait_all;" ::: "memory");  // its arrivals must not outlive the thread

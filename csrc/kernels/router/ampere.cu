@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kMmaThreads, 1)
   using BTile = typename Form::BTile;
   constexpr int kWarpsDown = Form::kRows / kWarpRows;
   const BlockWork work = tiling.At(blockIdx.x);
-  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+  const int warp = threadIdx.x / kWarpSize;
   const int top = warp % kWarpsDown * kWarpRows, left = warp / kWarpsDown * kWarpColumns;
   const bool has_work = work.row + top < result.rows && work.column + left < result.columns;
   WarpSums leading = {}, trailing = {};
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kMmaThreads, 2)
   using BTile = XGradTile<kWeightTerms>;
   constexpr int kWarpsDown = kXGradTile / kWarpRows;
   const BlockWork work = tiling.At(blockIdx.x);
-  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+  const int warp = threadIdx.x / kWarpSize;
   const int top = warp % kWarpsDown * kWarpRows, left = warp / kWarpsDown * kWarpColumns;
   WarpSums sums = {};
   WaitForPriorKernel();

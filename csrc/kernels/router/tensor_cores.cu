@@ -56,8 +56,9 @@ Terms TermsOfWeight(const CudaContext& ctx, const LogitsArgs& args, int most) {
 
 TermProducts ProductsFor(const CudaContext& ctx, const LogitsArgs& args) {
 #ifdef PMD_WITH_SM_90A
-  // TMA's coordinates have 32 bits.
-  if (TraitsOf(ctx).runs_sm_90a && Max<int64_t>(args.num_tokens, args.hidden) < 1 << 30)
+  // With few experts most of a Hopper tile would be empty. TMA's coordinates have 32 bits.
+  if (TraitsOf(ctx).runs_sm_90a && args.num_experts > 32 &&
+      Max<int64_t>(args.num_tokens, args.hidden) < 1 << 30)
     return HopperProducts();
 #endif
   return AmpereProducts();

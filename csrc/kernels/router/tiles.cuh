@@ -39,8 +39,7 @@ struct Tile {
 #pragma unroll
       for (int term = 0; term < kTerms; ++term) {
         const BFloat16* source = first + (term * from.rows + i * kRowsAtOnce) * from.width;
-        CopyAsync(tile + term * kTermBytes + Offset(row + i * kRowsAtOnce, chunk),
-                  inside ? source : from.data, inside);
+        CopyAsync(tile + term * kTermBytes + Offset(row + i * kRowsAtOnce, chunk), source, inside);
       }
     }
   }
