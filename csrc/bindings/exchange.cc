@@ -13,10 +13,15 @@ namespace {
 // others. Invalid ids go into the header, so the host reads nothing here.
 Tensors Plan(const Tensor& x, const Tensor& scale, const Tensor& expert_idx, const Tensor& weights,
              const Tensor& priority, const Tensor& homes, int64_t num_experts, int64_t num_ranks,
-             int64_t rank, int64_t capacity, const std::vector<int>& fields, bool host_reads) {
+             int64_t rank, bool quantizes, int64_t capacity, const std::vector<int>& fields,
+             bool host_reads) {
   const Device device(x, "x");
   device.RequireHere(priority, "priority");
   const Slots slots = RequireDispatchInputs(device, x, scale, expert_idx, weights);
+  if (quantizes) {
+    FloatsOf(x, "x");
+    PMD_MODULE(quantize);  // its first use compiles it, which may fail
+  }
   DigestArgs by_expert = DigestOf(slots, num_experts);
   const Floats priorities = SetCapacity(by_expert, slots, capacity, priority);
 
@@ -57,21 +62,22 @@ Tensors Plan(const Tensor& x, const Tensor& scale, const Tensor& expert_idx, con
 }
 
 Tensors Pack(const Tensor& x, const Tensor& scale, const Tensor& slot_homes, const Tensor& weights,
-             const Tensor& send_map, int64_t num_rows) {
+             const Tensor& send_map, int64_t num_rows, bool quantizes) {
   const Device device(x, "x");
   device.RequireHere(send_map, "send_map");
-  const Wire wire(device, x, scale, slot_homes, weights);
+  const Wire wire(device, x, scale, slot_homes, weights, quantizes);
   const RowMap map = RowMapOf(send_map, Tensor(), num_rows);
   const Tensor tokens = device.Empty({num_rows, wire.stride}, DataType::UINT8);
-  device.Run([&](auto ctx) { Scatter(ctx, wire.Packing(map, DataOf<char>(tokens))); });
+  device.Run([&](auto ctx) { wire.Pack(ctx, wire.Packing(map, DataOf<char>(tokens))); });
   return {tokens};
 }
 
 // A level of an exchange in two. It is the end of Plan(), with runs of ranks in place of ranks.
 Tensors FanOut(const Tensor& tokens, const Tensor& x, const Tensor& scale, const Tensor& slot_homes,
-               const Tensor& weights, int64_t first_rank, int64_t run, int64_t num_runs) {
+               const Tensor& weights, int64_t first_rank, int64_t run, int64_t num_runs,
+               bool quantizes) {
   const Device device(x, "x");
-  const Wire wire(device, x, scale, slot_homes, weights);
+  const Wire wire(device, x, scale, slot_homes, weights, quantizes);
   const Slots slots = SlotsOf(slot_homes);
   RequireRange(num_runs, "the number of runs", 1, kMaxRanks);
   RequireRange(run, "the length of a run", 1, kMaxRanks / num_runs);
@@ -103,9 +109,9 @@ Tensors FanOut(const Tensor& tokens, const Tensor& x, const Tensor& scale, const
 Tensors Unpack(const Tensor& tokens, const Tensor& x, const Tensor& scale, const Tensor& slot_homes,
                const Tensor& weights, const Tensor& headers, const Tensor& homes,
                int64_t num_experts, int64_t num_ranks, int64_t rank, int64_t num_local_experts,
-               int64_t padding_alignment, int64_t num_rows) {
+               int64_t padding_alignment, int64_t num_rows, bool quantizes) {
   const Device device(tokens, "wire");
-  const Wire wire(device, x, scale, slot_homes, weights);
+  const Wire wire(device, x, scale, slot_homes, weights, quantizes);
   const Arrival arrival(device, wire, headers,
                         {PlacementOf(device, homes, num_experts, num_ranks), rank,
                          num_local_experts, padding_alignment, wire.Count(tokens), num_rows});

@@ -82,11 +82,12 @@ RowMap FromInbox(const PeerChannel& channel, RowMap map, const Tensor& offsets) 
 Tensors Dispatch(int64_t number, const Tensor& x, const Tensor& scale, const Tensor& slot_homes,
                  const Tensor& weights, const Tensor& header, const Tensor& send_map,
                  const Tensor& send_ranks, const Tensor& homes, int64_t num_experts,
-                 int64_t num_local_experts, int64_t padding_alignment, int64_t num_rows) {
+                 int64_t num_local_experts, int64_t padding_alignment, int64_t num_rows,
+                 bool quantizes) {
   const auto user = FindUser(number);
   const PeerChannel& channel = *user->channel;
   const Device device(x, "x");
-  const Wire wire(device, x, scale, slot_homes, weights);
+  const Wire wire(device, x, scale, slot_homes, weights, quantizes);
   PMD_REQUIRE(x.shape()[0] <= channel.max_tokens(), "x has ", x.shape()[0],
               " tokens; expected at most max_tokens, ", channel.max_tokens());
   const Tensor headers = device.Empty({channel.num_ranks() * header.numel()});
@@ -104,7 +105,7 @@ Tensors Dispatch(int64_t number, const Tensor& x, const Tensor& scale, const Ten
     round.Begin(ctx);
     channel.AddressInboxes(ctx, round.args.route, DataOf<int32_t>(send_ranks), send_map.numel(),
                            DataOf<int32_t>(send_map));
-    Scatter(ctx, packing);
+    wire.Pack(ctx, packing);
     round.Flip(ctx);
     arrival.Unpack(ctx, channel.inbox(), channel.num_received(), &round.args.route->is_void);
   });

@@ -1,9 +1,11 @@
 #include "bindings/wire.h"
 
+#include "paddle/float8.h"
+
 namespace pmd {
 
 Wire::Wire(const Device& device, const Tensor& x, const Tensor& scale, const Tensor& slot_homes,
-           const Tensor& weights)
+           const Tensor& weights, bool quantizes)
     : x(x), scale(scale), slot_homes(slot_homes), weights(weights), weights_bytes(0) {
   if (slot_homes.defined()) {
     RequireDtype(slot_homes, "slot_homes", {DataType::INT32});
@@ -14,12 +16,18 @@ Wire::Wire(const Device& device, const Tensor& x, const Tensor& scale, const Ten
     device.RequireHere(scale, "scale");
     RequireTokens(x, scale, RequireShape(x, "x", "[T, H]", {kAny, kAny})[0]);
   }
-  scale_at = RoundUp(RowBytes(x), 4);
-  homes_at = scale_at + RowBytes(scale);
+  if (quantizes) {
+    floats = x;
+    this->x = device.Empty({0, x.shape()[1]}, kE4M3Dtype);
+    this->scale = device.Empty({0, CeilDiv(x.shape()[1], kColumnsPerScale)}, DataType::FLOAT32);
+  }
+  scale_at = RoundUp(RowBytes(this->x), 4);
+  homes_at = scale_at + RowBytes(this->scale);
   weights_at = RoundUp(homes_at + RowBytes(slot_homes), 8);
   // Tokens are aligned to the GPU's 32-byte memory sectors, and long ones to its cache lines.
   // Float8 is chosen to spare the link, so it gets the lesser padding.
-  stride = RoundUp(weights_at + weights_bytes, weights_at < 2048 || scale.defined() ? 32 : 128);
+  stride =
+      RoundUp(weights_at + weights_bytes, weights_at < 2048 || this->scale.defined() ? 32 : 128);
 }
 
 int64_t Wire::Count(const Tensor& tokens) const {
@@ -28,7 +36,7 @@ int64_t Wire::Count(const Tensor& tokens) const {
 }
 
 ScatterArgs Wire::Packing(const RowMap& map, char* wire) const {
-  RequireShape(x, "x", "[T, H]", {map.num_tokens, kAny});
+  RequireShape(floats.defined() ? floats : x, "x", "[T, H]", {map.num_tokens, kAny});
   const auto plane = [&](const Tensor& from, int64_t bytes, int64_t at) {
     return Plane{DataOf<char>(from), Advanced(wire, at), bytes, bytes, stride};
   };
@@ -37,6 +45,17 @@ ScatterArgs Wire::Packing(const RowMap& map, char* wire) const {
       plane(x, RowBytes(x), 0),
       {plane(scale, RowBytes(scale), scale_at), plane(slot_homes, RowBytes(slot_homes), homes_at),
        plane(weights, weights_bytes, weights_at)}};
+}
+
+QuantizeArgs Wire::Quantizing(const ScatterArgs& packing) const {
+  const auto& [map, rows, sides] = packing;
+  return {map,
+          FloatsOf(floats, "x"),
+          floats.shape()[1],
+          false,
+          {rows.to, stride},
+          {sides[0].to, stride},
+          {sides[1], sides[2]}};
 }
 
 ScatterArgs Wire::Unpacking(const RowMap& map, const char* wire, const Tensor& y,

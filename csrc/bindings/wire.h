@@ -1,6 +1,8 @@
 // The wire format, in which tokens travel between ranks, and unpacking it into the experts' rows.
 #pragma once
 
+#include "kernels/quantize/quantize.h"
+#include "ops/modules.h"
 #include "ops/placement.h"
 #include "ops/routing.h"
 
@@ -16,16 +18,23 @@ Char* Advanced(Char* pointer, int64_t bytes) {
 // All but `x` may be absent. On the receiving side the tensors give only dtypes and widths.
 struct Wire {
   Tensor x, scale, slot_homes, weights;
+  Tensor floats;  // if defined, `x` and `scale` only describe what these are quantised to
   int64_t weights_bytes, scale_at, homes_at, weights_at, stride;
 
   Wire(const Device& device, const Tensor& x, const Tensor& scale, const Tensor& slot_homes,
-       const Tensor& weights);
+       const Tensor& weights, bool quantizes = false);
 
   // The tokens in a buffer of this format.
   int64_t Count(const Tensor& tokens) const;
 
   // From this rank's tokens to rows at `wire`.
   ScatterArgs Packing(const RowMap& map, char* wire) const;
+  template <typename Ctx>
+  void Pack(const Ctx& ctx, const ScatterArgs& packing) const {
+    if (!floats.defined()) return Scatter(ctx, packing);
+    PMD_MODULE(quantize).quantize(ctx, Quantizing(packing));
+  }
+  QuantizeArgs Quantizing(const ScatterArgs& packing) const;
   // From the tokens at `wire` to the rows of `y` and `y_scale`.
   ScatterArgs Unpacking(const RowMap& map, const char* wire, const Tensor& y,
                         const Tensor& y_scale) const;

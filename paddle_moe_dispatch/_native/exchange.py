@@ -38,6 +38,7 @@ class Payload(NamedTuple):
     scale: MaybeTensor
     slot_homes: Tensor
     weights: MaybeTensor
+    quantizes: bool = False  # `x` travels as float8, with scales
 
 
 def dispatch_on_one_rank(
@@ -68,19 +69,20 @@ def plan(
     num_experts: int,
     num_ranks: int,
     rank: int,
+    quantizes: bool,
     capacity: int,
     terms: list[int],
     host_reads: bool,
 ) -> Plan:
     """`terms` begin the header. With `host_reads`, this raises while a CUDA graph is captured."""
     inputs = (x, scale, expert_idx, weights, priority, homes)
-    options = (num_experts, num_ranks, rank, capacity, terms, host_reads)
+    options = (num_experts, num_ranks, rank, quantizes, capacity, terms, host_reads)
     return Plan(*FUNCTIONS["exchange_plan"](*inputs, *options))
 
 
 def pack(payload: Payload, send_map: Tensor, num_rows: int) -> Tensor:
     """The send buffer, as bytes."""
-    return FUNCTIONS["exchange_pack"](*payload, send_map, num_rows)[0]
+    return FUNCTIONS["exchange_pack"](*payload[:4], send_map, num_rows, payload.quantizes)[0]
 
 
 def fan_out(
@@ -89,7 +91,7 @@ def fan_out(
     """Sort tokens by the runs of ranks that they go to, from `first_rank` on. The tokens are those
     on `wire`, or else `like`'s own. Gives a `Plan`'s `send_map` and `send_ranks` with runs in place
     of ranks, and each run's count."""
-    return FUNCTIONS["exchange_fan_out"](wire, *like, first_rank, run, num_runs)
+    return FUNCTIONS["exchange_fan_out"](wire, *like[:4], first_rank, run, num_runs, like.quantizes)
 
 
 def unpack(
@@ -106,7 +108,9 @@ def unpack(
     num_rows: int,
 ) -> Unpacked:
     sizes = (num_experts, num_ranks, rank, num_local_experts, padding_alignment, num_rows)
-    return Unpacked(*FUNCTIONS["exchange_unpack"](received, *like, headers, homes, *sizes))
+    return Unpacked(
+        *FUNCTIONS["exchange_unpack"](received, *like[:4], headers, homes, *sizes, like.quantizes)
+    )
 
 
 def check_send(x: Tensor, scale: MaybeTensor, row_map: Tensor) -> None:

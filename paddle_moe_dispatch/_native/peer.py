@@ -77,8 +77,8 @@ def dispatch(
 ) -> tuple[Unpacked, Tensor, Tensor]:
     """What arrived, every rank's header, and the route's state."""
     maps = (plan.header, plan.send_map, plan.send_ranks, homes)
-    sizes = (num_experts, num_local_experts, padding_alignment, num_rows)
-    *parts, headers, state = FUNCTIONS["peer_dispatch"](channel, *payload, *maps, *sizes)
+    sizes = (num_experts, num_local_experts, padding_alignment, num_rows, payload.quantizes)
+    *parts, headers, state = FUNCTIONS["peer_dispatch"](channel, *payload[:4], *maps, *sizes)
     return Unpacked(*parts), headers, state
 
 

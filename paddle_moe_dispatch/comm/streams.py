@@ -50,7 +50,7 @@ class Flight(Generic[Result]):
         except BaseException:
             self._origin.wait_stream(side)
             raise
-        self._done, self._work = side.record_event(paddle.device.Event(self._gpu)), work
+        self._done, self._work = side.record_event(), work
         _in_the_air.add(self)
         leave_room_for_transfers(True)
 

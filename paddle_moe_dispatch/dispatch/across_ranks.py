@@ -7,13 +7,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from .._arguments import can_have_gradient, paired
+from .._arguments import can_have_gradient
 from .._native import exchange
 from .._native.ops import MaybeTensor
 from .._native.tensors import empty, zeros
 from .._paddle import is_capturing, paddle
 from .._paddle.tracing import eager_only
 from ..comm.groups import Group
+from ..ops.quantize import dequantize, quantize
 from ..ops.shapes import reshape, unflatten
 from .autograd import Exchange, Result, Tie
 from .guard import Guard
@@ -53,12 +54,19 @@ class AcrossRanks:
             self.guard.refuse(error, along_route=False)
         arrival = move()
         came, headers = arrival.unpacked, arrival.headers
+        is_pair = request.scale is not None or (request.quantizes and not request.widens)
+        if request.widens:
+            came = came._replace(rows=dequantize((came.rows, came.scales), request.x.dtype))
         if headers is None and self.guard.is_checking():
             arrival.read_headers()  # raises now, since a rank that refused joins no later check
 
         # A rank that has read no headers must assume that another needs gradients.
         wanted = {}
-        if can_have_gradient(request.x) and (headers is None or headers.x_needs_grad):
+        if (
+            not is_pair
+            and can_have_gradient(request.x)
+            and (headers is None or headers.x_needs_grad)
+        ):
             wanted["rows"] = request.x
         if request.weights is not None and (headers is None or headers.weights_need_grad):
             wanted["weights"] = request.weights
@@ -74,23 +82,29 @@ class AcrossRanks:
                 tie=tie,
                 weights_tie=tie,
             )
-            return _dispatched(results["rows"], came.scales, request.scale, handle)
+            return _dispatched(results["rows"], came.scales if is_pair else None, handle)
 
         results = {"rows": came.rows, "weights": came.weights}
         return self._sending(arrival.path, wanted, results, finish)
 
     def send(
-        self, x: paddle.Tensor, scale: paddle.Tensor | None, handle: Handle, name: str
+        self, x: paddle.Tensor, scale: paddle.Tensor | None, handle: Handle, name: str, widens: bool
     ) -> Exchange[Dispatched]:
         def find_terms() -> Terms:
             exchange.check_send(x, scale, handle.path.expert_offsets)
-            return row_terms(SEND, name, x, scale)._replace(route=handle.path.checksum)
+            return row_terms(SEND, name, x, scale, 2 * widens)._replace(route=handle.path.checksum)
 
         def finish(results: Named, tie: Tie | None) -> Dispatched:
-            return _dispatched(results["rows"], scales, scale, replace(handle, tie=tie))
+            return _dispatched(
+                results["rows"], None if scale is None else scales, replace(handle, tie=tie)
+            )
 
         self.guard.check(find_terms)
-        rows, scales = self.transport.send(handle.path, x.detach(), scale)
+        rows, scales = self.transport.send(
+            handle.path, *(quantize(x.detach()) if widens else (x.detach(), scale))
+        )
+        if widens:
+            rows = dequantize((rows, scales), x.dtype)
         wanted = {"rows": x} if can_have_gradient(x) else {}
         return self._sending(handle.path, wanted, {"rows": rows}, finish)
 
@@ -169,10 +183,8 @@ def _counts(read_headers: Callable[[], Headers], placement: Placement) -> Counts
     return counts_of(headers.slots.copy(), headers.dropped.copy(), placement)
 
 
-def _dispatched(
-    rows: paddle.Tensor, scales: paddle.Tensor, given: paddle.Tensor | None, handle: Handle
-) -> Dispatched:
-    sent = Dispatched(paired(rows, scales, given), handle)
+def _dispatched(rows: paddle.Tensor, scales: paddle.Tensor | None, handle: Handle) -> Dispatched:
+    sent = Dispatched(rows if scales is None else (rows, scales), handle)
     if is_capturing():
         _ = sent.weights  # now, so that replaying the graph refreshes them
     return sent

@@ -11,10 +11,11 @@ from typing import Any, NoReturn
 from .. import _arguments as check
 from .._arguments import Rows
 from .._native.tensors import dense
-from .._paddle import paddle
+from .._paddle import dtype_name, paddle
 from .._paddle.tracing import untraced
 from ..comm import agreement
 from ..comm.groups import Group, resolve
+from ..ops import quantize as float8
 from ..ops.permutation import float8_attribute, sum_rows
 from ..ops.shapes import flatten, shape_of, unflatten
 from . import one_rank
@@ -55,6 +56,8 @@ class Dispatcher:
             On the CPU, every call has one.
         ranks_per_node: send a token to each other node once, where a node is a run of this many
             ranks, and each node's sum back once. `"auto"` goes by the ranks' hosts.
+        float8_dispatch: float rows travel as float8, and arrive in their own dtype again. Sums and
+            gradients travel as they are. One rank rounds alike.
         **options: for `"peer"`, the fields of `PeerOptions`. It needs `max_tokens`.
 
     Attributes:
@@ -80,6 +83,7 @@ class Dispatcher:
     """
 
     num_parts = 1
+    float8_dispatch = False
     _levels = 0  # the size of a node, if rows cross in two levels
 
     def __init__(
@@ -92,6 +96,7 @@ class Dispatcher:
         *,
         always_check: bool = False,
         ranks_per_node: int | str | None = None,
+        float8_dispatch: bool = False,
         **options: Any,
     ) -> None:
         check.one_of(transport, "transport", "collective", "peer")
@@ -105,6 +110,7 @@ class Dispatcher:
             self.padding_alignment = check.integer(padding_alignment, "padding_alignment", 1)
             self._placement = Placement(num_experts, self.num_ranks, placement)
             always_check = check.flag(always_check, "always_check")
+            self.float8_dispatch = check.flag(float8_dispatch, "float8_dispatch")
             self._node_size = node_size(ranks, ranks_per_node)
             if transport == "peer" and (self._node_size or self.num_ranks) < self.num_ranks:
                 raise ValueError(
@@ -146,6 +152,7 @@ class Dispatcher:
         capacity: int | None = None,
         priority: paddle.Tensor | None = None,
         handle: Handle | None = None,
+        quantize: bool = False,
     ) -> Dispatched:
         """Send each token to its experts. Bad input on one rank raises on all of them. With the
         peer transport and no `always_check`, the others raise only in `sent.check()`.
@@ -158,16 +165,18 @@ class Dispatcher:
             priority: floats of the ids' shape: an expert over capacity keeps the highest.
             handle: in place of all the above but `x`, an earlier route to send along. An error
                 then reaches the other ranks only if the call is checked; see `always_check`.
+            quantize: send and give `quantize(x)`. `x` must not need a gradient.
 
         Returns:
             What arrived here. Differentiable in `x` and `weights`.
         """
         if handle is not None:
-            rows, scale = self._tokens_along(x, handle, (expert_idx, weights, capacity, priority))
+            others = expert_idx, weights, capacity, priority
+            rows, scale, widens = self._tokens_along(x, handle, others, quantize)
             if ranks := self._across():
-                return ranks.run(partial(ranks.send, rows, scale, handle, self.name))
-            return one_rank.send(rows, scale, handle)
-        request, shape = self._request(x, expert_idx, weights, capacity, priority)
+                return ranks.run(partial(ranks.send, rows, scale, handle, self.name, widens))
+            return one_rank.send(rows, scale, handle, widens)
+        request, shape = self._request(x, expert_idx, weights, capacity, priority, quantize)
         if ranks := self._across():
             return ranks.run(partial(ranks.dispatch, request, self, shape))
         return one_rank.dispatch(request, self, shape)
@@ -182,32 +191,40 @@ class Dispatcher:
         capacity: int | None = None,
         priority: paddle.Tensor | None = None,
         handle: Handle | None = None,
+        quantize: bool = False,
     ) -> Pending[Dispatched]:
         """Start a `dispatch` on the communication stream. It raises what that would.
 
         Args:
-            x, expert_idx, weights, capacity, priority, handle: as for `dispatch`.
+            x, expert_idx, weights, capacity, priority, handle, quantize: as for `dispatch`.
 
         Returns:
             An object whose `wait()` gives `dispatch`'s result.
         """
         if not (ranks := self._across()):
             sent = self.dispatch(
-                x, expert_idx, weights, capacity=capacity, priority=priority, handle=handle
+                x,
+                expert_idx,
+                weights,
+                capacity=capacity,
+                priority=priority,
+                handle=handle,
+                quantize=quantize,
             )
             return Pending(sent)
         if handle is not None:
             others = expert_idx, weights, capacity, priority
-            rows, scale = dense(self._tokens_along(x, handle, others))
-            start = partial(ranks.send, rows, scale, handle, self.name)
+            rows, scale, widens = dense(self._tokens_along(x, handle, others, quantize))
+            start = partial(ranks.send, rows, scale, handle, self.name, widens)
             return ranks.run_async(start)
-        request, shape = self._request(x, expert_idx, weights, capacity, priority)
+        request, shape = self._request(x, expert_idx, weights, capacity, priority, quantize)
         return ranks.run_async(partial(ranks.dispatch, Request(*dense(request)), self, shape))
 
     def _request(
-        self, x: Rows, expert_idx: Any, weights: Any, capacity: Any, priority: Any
+        self, x: Rows, expert_idx: Any, weights: Any, capacity: Any, priority: Any, quantize: Any
     ) -> tuple[Request, list[Any]]:
         try:
+            quantizes, widens = self._float8(x, quantize)
             rows, scale, shape = _flatten_tokens(x)
             request = Request(
                 rows,
@@ -218,6 +235,8 @@ class Dispatcher:
                 self.padding_alignment,
                 check.optional_integer(capacity, "capacity", 0),
                 _flatten(priority, "priority", shape),
+                quantizes,
+                widens,
                 self.name,
                 self._levels,
                 self.num_parts,
@@ -227,12 +246,15 @@ class Dispatcher:
         return request, shape
 
     def _tokens_along(
-        self, x: Rows, handle: Handle, others: Sequence[Any]
-    ) -> tuple[paddle.Tensor, paddle.Tensor | None]:
+        self, x: Rows, handle: Handle, others: Sequence[Any], quantize: Any
+    ) -> tuple[paddle.Tensor, paddle.Tensor | None, bool]:
         try:
             if not all(one is None for one in others):
                 raise ValueError("a handle fixes expert_idx, weights, capacity and priority")
-            rows, scale, shape = _flatten_tokens(x)
+            quantizes, widens = self._float8(x, quantize)
+            rows, scale, shape = _flatten_tokens(
+                float8.quantize(x) if quantizes and not widens else x
+            )
             self._require_own(handle)
             if paddle.in_dynamic_mode() and shape != handle.leading_shape:
                 raise ValueError(
@@ -240,7 +262,15 @@ class Dispatcher:
                 )
         except Exception as error:
             self._refuse(error, along_route=True)
-        return rows, scale
+        return rows, scale, widens
+
+    def _float8(self, x: Rows, quantize: Any) -> tuple[bool, bool]:
+        """Whether `x` is quantised, and whether it is then widened again."""
+        if quantize is not False and check.flag(quantize, "quantize"):
+            float8.quantizable(x)
+            return True, False
+        widens = self.float8_dispatch and not isinstance(x, (tuple, list)) and _is_float(x)
+        return widens, widens
 
     @untraced
     def combine(
@@ -343,6 +373,10 @@ class Dispatcher:
             raise TypeError(f"handle is of type {type(handle).__name__}; expected sent.handle")
         if handle.owner is not self:
             raise ValueError("the handle comes from another Dispatcher")
+
+
+def _is_float(x: Any) -> bool:
+    return dtype_name(check.tensor(x, "x").dtype) in ("float16", "bfloat16", "float32", "float64")
 
 
 def _flatten_tokens(x: Rows) -> tuple[paddle.Tensor, paddle.Tensor | None, list[Any]]:

@@ -17,6 +17,8 @@ from .autograd import Tie
 from .placement import Placement
 from .transports.base import Path
 
+Copies = tuple[NDArray[np.intp], NDArray[np.int64], NDArray[np.int64]]
+
 
 class Counts(NamedTuple):
     """Every rank's counts, on the host. All ranks hold the same."""
@@ -28,25 +30,37 @@ class Counts(NamedTuple):
     owners: NDArray[np.int64]
     """`[E]`: the rank of each expert, or the first of those that hold a copy of it."""
 
-    def by_copy(self) -> tuple[NDArray[np.intp], NDArray[np.int64], NDArray[np.int64]]:
+    def by_copy(self) -> Copies:
         """The expert, the rank and the slots of each copy. Most experts have one."""
         return np.arange(len(self.owners)), self.owners, self.slots.sum(axis=0, dtype=np.int64)
 
 
 class _CountsWithCopies(Counts):
-    placement: Placement
+    copies: Copies
 
-    def by_copy(self) -> tuple[NDArray[np.intp], NDArray[np.int64], NDArray[np.int64]]:
-        shares = self.placement.share(self.slots).sum(axis=0, dtype=np.int64)
-        return self.placement.experts, self.placement.ranks, shares
+    def by_copy(self) -> Copies:
+        return self.copies
+
+
+def _with_copies(counts: Counts, copies: Copies) -> Counts:
+    extended = _CountsWithCopies(*counts)
+    extended.copies = copies
+    return extended
 
 
 def counts_of(slots: NDArray[np.int32], dropped: NDArray[np.int32], placement: Placement) -> Counts:
+    counts = Counts(slots, dropped, placement.owners)
     if not placement.has_copies:
-        return Counts(slots, dropped, placement.owners)
-    counts = _CountsWithCopies(slots, dropped, placement.owners)
-    counts.placement = placement
-    return counts
+        return counts
+    shares = placement.share(slots).sum(axis=0, dtype=np.int64)
+    return _with_copies(counts, (placement.experts, placement.ranks, shares))
+
+
+def add_counts(one: Counts, other: Counts) -> Counts:
+    """Of two dispatches with the same placement."""
+    experts, ranks, slots = one.by_copy()
+    total = Counts(one.slots + other.slots, one.dropped + other.dropped, one.owners)
+    return _with_copies(total, (experts, ranks, slots + other.by_copy()[2]))
 
 
 @dataclass(frozen=True, eq=False)

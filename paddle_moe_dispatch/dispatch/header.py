@@ -26,6 +26,7 @@ _DTYPES = (
     *("float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"),
     *("complex64", "complex128"),
 )
+_FLOAT8 = ("quantize=True", "float8_dispatch=True")  # as the codes -1 and -2
 
 
 class Terms(NamedTuple):
@@ -38,7 +39,7 @@ class Terms(NamedTuple):
     hidden: int = 0
     top_k: int = 0
     dtype: int = 0  # by `dtype_code`, as are the other dtypes
-    scale_dtype: int = 0
+    scale_dtype: int = 0  # or one of `_FLOAT8`
     scale_width: int = 0
     weights_dtype: int = 0
     placement: int = 0  # a checksum, as is the route
@@ -83,14 +84,16 @@ def width(tensor: paddle.Tensor | None) -> int:
     return min(tensor.shape[1], MAX_ROWS) if tensor is not None and tensor.ndim == 2 else 1
 
 
-def row_terms(call: int, name: str, x: paddle.Tensor, scale: paddle.Tensor | None) -> Terms:
-    """The terms of a call that sends these rows."""
+def row_terms(
+    call: int, name: str, x: paddle.Tensor, scale: paddle.Tensor | None, float8: int = 0
+) -> Terms:
+    """The terms of a call that sends these rows. `float8` counts from 1 in `_FLOAT8`."""
     return Terms(
         call=call,
         name=agreement.label(name),
         hidden=width(x),
         dtype=dtype_code(x.dtype),
-        scale_dtype=dtype_code(None if scale is None else scale.dtype),
+        scale_dtype=-float8 or dtype_code(None if scale is None else scale.dtype),
         scale_width=width(scale),
     )
 
@@ -103,7 +106,7 @@ def require_agreement(table: Words) -> None:
     for field, meaning in _MEANINGS.items():
         values = table[:, getattr(_AT, field)].tolist()
         if field.endswith("dtype"):
-            values = [_DTYPES[code] for code in values]
+            values = [_DTYPES[code] if code >= 0 else _FLOAT8[~code] for code in values]
         elif field == "name":
             values = [repr(agreement.text_of(word)) for word in values]
         agreement.require_same(meaning.format(rows=rows), values)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from .._arguments import paired
 from .._native import exchange, ops
 from .._paddle import paddle
+from ..ops.quantize import quantize, through_float8
 from .handle import Counts, Dispatched, Handle
 from .request import Request
 from .transports.base import Path
@@ -18,6 +19,10 @@ from .transports.base import Path
 
 def dispatch(request: Request, owner: object, leading_shape: list[Any]) -> Dispatched:
     x, scale, ids, placement, weights, alignment, capacity, priority = request[:8]
+    if request.widens:
+        x = through_float8(x)
+    elif request.quantizes:
+        x, scale = quantize(x)
     if paddle.in_dynamic_mode():
         row_map, counts, offsets, indices, num_dropped, on_host, y, y_scale = (
             exchange.dispatch_on_one_rank(
@@ -36,7 +41,8 @@ def dispatch(request: Request, owner: object, leading_shape: list[Any]) -> Dispa
     return Dispatched(paired(y, y_scale, scale), handle)
 
 
-def send(x: paddle.Tensor, scale: paddle.Tensor | None, handle: Handle) -> Dispatched:
+def send(x: paddle.Tensor, scale: paddle.Tensor | None, handle: Handle, widens: bool) -> Dispatched:
+    x = through_float8(x) if widens else x
     y, y_scale = ops.permute(x, scale, handle.path.row_map, handle.path.expert_indices)
     return Dispatched(paired(y, y_scale, scale), handle)
 

@@ -27,6 +27,8 @@ class Request(NamedTuple):
     padding_alignment: int = 1
     capacity: int = UNSET
     priority: paddle.Tensor | None = None
+    quantizes: bool = False  # rows cross as float8
+    widens: bool = False  # and then arrive in their own dtype, with a gradient
     name: str = ""  # the Dispatcher's, as are the rest
     ranks_per_node: int = 0  # where rows cross in two levels
     num_parts: int = 1
@@ -41,15 +43,17 @@ class Request(NamedTuple):
             num_experts=placement.num_experts,
             num_ranks=placement.num_ranks,
             rank=rank,
+            quantizes=self.quantizes,
             capacity=self.capacity,
             terms=self._terms(),
             host_reads=host_reads,
         )
-        return plan, Payload(x, self.scale, plan.slot_homes, self.weights)
+        return plan, Payload(x, self.scale, plan.slot_homes, self.weights, self.quantizes)
 
     def _terms(self) -> list[int]:
         weights, grad_enabled = self.weights, paddle.is_grad_enabled()
-        terms = row_terms(DISPATCH, self.name, self.x, self.scale)._replace(
+        float8 = self.quantizes + self.widens
+        terms = row_terms(DISPATCH, self.name, self.x, self.scale, float8)._replace(
             num_experts=self.placement.num_experts,
             top_k=width(self.expert_idx),
             weights_dtype=dtype_code(None if weights is None else weights.dtype),

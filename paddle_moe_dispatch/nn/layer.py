@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from .. import _arguments as check
@@ -18,6 +19,7 @@ from .balancing import Balanced
 from .experts import SwiGLU, make_experts, run_experts, scale_tokens
 from .gradients import attach
 from .options import capacity_options, make_router, take_router_options
+from .overlap import mix_in_chunks
 from .routing import Routed, route
 
 
@@ -38,7 +40,7 @@ class MoELayer(Balanced):
             is neither the whole world nor from `expert_groups`.
         expert_parallel: False keeps every expert on every rank, whatever `group` and `placement`.
         sequence_parallel: each tensor-parallel rank gives its own part of the tokens.
-        placement: the rank of each expert, as for `Dispatcher`.
+        placement: the rank of each expert, or the ranks of its copies, as for `Dispatcher`.
         aux_loss_weight: backward acts as if this times the router's balancing loss had been added
             to the loss.
         z_loss_weight: the same for the z-loss, the mean over tokens of `logsumexp(logits) ** 2`.
@@ -57,6 +59,8 @@ class MoELayer(Balanced):
         experts: your own: a function from an expert's id to a layer that maps each row of `[n, H]`
             to a row of `[n, H]`. It is called for this rank's experts only.
         transport: as for `Dispatcher`.
+        overlap_chunks: across ranks, exchange the tokens in this many chunks, each while the
+            experts compute another.
         options: the keywords of `TopKRouter` and `Dispatcher`. Here `always_check` is on by
             default, so that an expert that raises on one rank raises on all.
 
@@ -95,7 +99,7 @@ class MoELayer(Balanced):
         replica_group: Group | None = None,
         expert_parallel: bool = True,
         sequence_parallel: bool = False,
-        placement: Sequence[int] | None = None,
+        placement: Sequence[int | Sequence[int]] | None = None,
         aux_loss_weight: float = 0.0,
         z_loss_weight: float = 0.0,
         aux_loss_global: bool = False,
@@ -108,6 +112,7 @@ class MoELayer(Balanced):
         router: paddle.nn.Layer | None = None,
         experts: Callable[[int], paddle.nn.Layer] | None = None,
         transport: str = "collective",
+        overlap_chunks: int = 1,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -149,6 +154,7 @@ class MoELayer(Balanced):
             transport=transport,
             **options,
         )
+        self.dispatcher.num_parts = check.integer(overlap_chunks, "overlap_chunks", 1, 64)
         self.experts = self._make_experts(
             experts or (lambda _: SwiGLU(hidden_size, intermediate_size))
         )
@@ -165,6 +171,10 @@ class MoELayer(Balanced):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         groups.mark_layer(self)  # Paddle's copy of a parameter leaves the marks out
+
+    @property
+    def overlap_chunks(self) -> int:
+        return self.dispatcher.num_parts
 
     @property
     def counts(self) -> Counts | None:
@@ -203,15 +213,16 @@ class MoELayer(Balanced):
             needs_logits = bool(self.z_loss_weight or self.aux_loss_global) and self.training
             routed = route(self.router, x, seq_lens, mask, needs_logits)
             weights = self._weights_with_losses(routed, has_losses)
-            shared = None if self.shared_experts is None else self._run_shared(routed.rows)
-            if shared is not None:
-                shared = clear_padding(shared, None, routed.is_token)[0]
-                if self.group and paddle.in_dynamic_mode():
-                    # Hold its backward pass until the exchange's is over. Otherwise DataParallel's
-                    # all-reduce comes before the exchange on one rank and after it on another.
-                    weights = attach(weights, [shared], 0.0)
             expert_idx, tally = self._limit_by_real_tokens(routed)
-        out = self._mix(routed.rows, expert_idx, weights)
+        run_shared = None
+        if self.shared_experts is not None:
+            run_shared = partial(self._shared_output, is_token=routed.is_token)
+        if self.group and (run_shared or self.overlap_chunks > 1) and paddle.in_dynamic_mode():
+            out, shared = mix_in_chunks(self, routed.rows, expert_idx, weights, run_shared)
+            out = cast(out, routed.rows.dtype)
+        else:
+            shared = run_shared(routed.rows) if run_shared else None
+            out = self._mix(routed.rows, expert_idx, weights)
         if tally is not None:
             self._count_earlier_drops(tally)
         return out if shared is None else out + cast(shared, out.dtype), routed
@@ -230,13 +241,19 @@ class MoELayer(Balanced):
         if paddle.in_dynamic_mode():
             self._keep_counts(sent)
         with dispatcher.guard(sent.handle):
-            if self.weights_on_input:
-                scale_tokens(sent)
-            y = self._run_experts(sent)
+            y = self._run_on(sent)
         out = dispatcher.combine(y, sent.handle, weighted=not self.weights_on_input)
         if self.weights_on_input and y.shape[0] == 0 and not self.group:
             return attach(out, [weights], 0.0)  # no row leads the backward pass to the router
         return out
+
+    def _ready_for_experts(self, rows: paddle.Tensor) -> paddle.Tensor:
+        return rows
+
+    def _run_on(self, sent: Dispatched) -> paddle.Tensor:
+        if self.weights_on_input:
+            scale_tokens(sent)
+        return self._run_experts(sent)
 
     def _keep_counts(self, sent: Dispatched) -> None:
         self._latest["counts"] = sent.counts
@@ -254,6 +271,9 @@ class MoELayer(Balanced):
             for name in ("aux_loss_weight", "z_loss_weight", "capacity_factor"):
                 if getattr(self, name):
                     raise RuntimeError(f"{name} cannot be traced; call eval() before exporting")
+
+    def _shared_output(self, rows: paddle.Tensor, is_token: paddle.Tensor | None) -> paddle.Tensor:
+        return clear_padding(self._run_shared(rows), None, is_token)[0]
 
     def _run_shared(self, rows: paddle.Tensor) -> paddle.Tensor:
         shared = self.shared_experts(rows)  # type: ignore[misc]

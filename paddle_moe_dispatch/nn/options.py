@@ -13,7 +13,13 @@ _ROUTER_OPTIONS = (
     *("num_groups", "top_groups", "group_score", "aux_loss_per_sequence"),
 )
 _EXPERT_CHOICE_OPTIONS = ("routed_scale", "router_bias", "capacity", "capacity_factor")
-_DISPATCHER_OPTIONS = ("padding_alignment", "always_check", *PEER_OPTIONS)
+_DISPATCHER_OPTIONS = (
+    "padding_alignment",
+    "always_check",
+    "ranks_per_node",
+    "float8_dispatch",
+    *PEER_OPTIONS,
+)
 # What the configs of published models call our options.
 _CONFIG_NAMES = {
     "norm_topk_prob": "renormalize",

@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import _arguments as check
 from .._native import quantize as native
+from .._native.autograd import record
 from .._paddle import IS_PADDLE_2, dtype_name, paddle
 from .._paddle.tracing import untraced
 
@@ -77,4 +78,17 @@ def dequantize(x: Pair, dtype: Any = "bfloat16") -> paddle.Tensor:
     name = dtype if isinstance(dtype, str) else dtype_name(dtype)
     return native.dequantize(
         rows, scale, check.one_of(name, "dtype", "float16", "bfloat16", "float32", "float64")
+    )
+
+
+@untraced
+def through_float8(x: paddle.Tensor) -> paddle.Tensor:
+    """`x` quantised and widened again. Its gradient passes unchanged."""
+    rounded = dequantize(quantize(x.detach()), x.dtype)
+    if x.stop_gradient:
+        return rounded
+    if not paddle.in_dynamic_mode():
+        return rounded + (x - x.detach())
+    return (
+        record([x], [rounded], lambda grads, _: grads)[0] if paddle.is_grad_enabled() else rounded
     )

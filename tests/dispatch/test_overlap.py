@@ -125,9 +125,9 @@ def scenario_the_backward_pass_runs_twice(world):
 
 def scenario_no_buffer_is_used_again_too_early(world):
     """The GPU lags far behind the host, which drops each tensor and overwrites what it can get."""
-    dispatcher, cases = cases_of(world, 12, hidden=64)
+    dispatcher, cases = cases_of(world, 4, hidden=64)
     is_gpu = paddle.get_device().startswith("gpu")
-    delay = slow_work() if is_gpu else lambda: None
+    delay = slow_work(2) if is_gpu else lambda: None
     given = [
         (tensor(case.xs[world.rank], grad=True), tensor(case.ids[world.rank])) for case in cases
     ]

@@ -83,6 +83,16 @@ def scenario_a_token_crosses_to_each_other_node_once(world):
         assert back == 4 * hidden * sum(rank == world.rank for _, _, rank in crossings) > 0
 
 
+def scenario_float8_takes_about_half_the_bytes(world):
+    for hidden in [2048, 2880, 7168]:
+        case, sent = Case(world, dtype="bfloat16", hidden=hidden, top_k=8, ranks_per_node=2), []
+        inputs = [tensor(one[world.rank]) for one in (case.xs, case.ids, case.weights)]
+        for quantize in (False, True):
+            case.dispatcher.dispatch(*inputs, quantize=quantize)
+            sent.append(case.dispatcher.traffic.between_nodes - sum(sent))
+        assert 0.5 < sent[1] / sent[0] <= 0.52
+
+
 def scenario_the_bytes_within_a_node_leave_out_a_ranks_own(world):
     dispatcher, x = pmd.Dispatcher(world.size), tensor(np.ones((3, 7), np.float32))
     dispatcher.dispatch(x, tensor(np.array([world.rank, world.rank ^ 1, world.rank ^ 1])))

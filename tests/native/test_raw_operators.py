@@ -18,6 +18,7 @@ IDS = np.array([[0, 1, 3], [3, -1, 0], [1, 1, 2], [0, 2, 3], [-1, -1, -1], [2, 0
 ROUTE = ref.digest(IDS, E, padding_alignment=2)
 MAP, INDICES, N = ROUTE.row_map, ROUTE.expert_indices, len(ROUTE.expert_indices)
 HOMES = np.array([0, 4096, 1, 4097], np.int32)
+COPIES = np.array([0, 2, 3, 4, 5, 0, 4096, 4097, 1, 4098], np.int32)
 WILD = [-(2**31), -4097, -2, -1, 0, 1, E, N - 1, N, 4096, 2**20, 2**31 - 1]
 # In elements. With exact allocations a sanitizer is watching, and guards would only blind it.
 GUARD = 0 if "FLAGS_use_system_allocator" in os.environ else 64
@@ -52,16 +53,22 @@ CALLS = [
     ("pmd_router_logits", [X, ones(H, E), ones(E)], [True]),
     ("pmd_topk_route", [ones(T, E), ones(E), ones(T, dtype=bool)], TOP_K),
     ("pmd_topk_route_with_loss", [ones(T, E), ones(E)], [*TOP_K, 3]),
+    ("pmd_clear_padding", [ones(2, 3, H), np.array([3, 1]), None], [False]),
+    ("pmd_clear_padding", [X, None, ones(T, dtype=bool)], [True]),
     ("pmd_first_slots", [IDS], []),
     ("pmd_densify_row_map", [MAP, INDICES], [E]),
     ("pmd_sparsify_row_map", [np.resize(MAP, (T, E)), IDS, Y, ones(N)], [E]),
     ("dispatch_on_one_rank", [X, None, IDS, WEIGHTS, WEIGHTS], [E, 2, 3]),
-    ("exchange_plan", [X, None, IDS, WEIGHTS, None, HOMES], [E, W, 0, -1, [0, E], True]),
-    ("exchange_pack", [X, None, IDS, WEIGHTS, MAP], [N]),
+    ("exchange_plan", [X, None, IDS, WEIGHTS, None, HOMES], [E, W, 0, False, -1, [0, E], True]),
+    ("exchange_plan", [X, None, IDS, None, None, COPIES], [E, W, 1, True, -1, [0, E], True]),
+    ("exchange_pack", [X, None, IDS, WEIGHTS, MAP], [N, False]),
+    ("exchange_pack", [X, None, IDS, WEIGHTS, MAP], [N, True]),
+    ("exchange_fan_out", [None, X, None, IDS, WEIGHTS], [0, 2, 2, False]),
+    ("exchange_fan_out", [ones(T, 64, dtype=np.uint8), X, None, IDS, WEIGHTS], [2, 1, 2, False]),
     (
         "exchange_unpack",
         [ones(T, 64, dtype=np.uint8), X, None, IDS, WEIGHTS, ones(W * 4130, dtype=np.int32), HOMES],
-        [E, W, 0, 2, 2, N],
+        [E, W, 0, 2, 2, N, False],
     ),
 ]
 each_call = pytest.mark.parametrize(

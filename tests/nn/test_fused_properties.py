@@ -23,6 +23,9 @@ def draw_options(rng, world, number):
     options |= {"padding_alignment": int(rng.choice([1, 4]))}
     # On several ranks, this often leaves one with no experts.
     options["placement"] = rng.integers(0, world.size, num_experts).tolist()
+    options["overlap_chunks"] = int(rng.choice([1, 2, 3, 9]))
+    if world.size == 4 and maybe():
+        options["ranks_per_node"] = 2
     if maybe():
         options |= {"shared_intermediate_size": 5, "shared_gate": maybe(0.7)}
     if maybe(0.15):
@@ -94,6 +97,6 @@ def scenario_any_options_agree_with_numpy(world):
 
 
 test_one_rank = on_one_rank(__name__, peer=False, draws=24)
-test_on_gloo = on_ranks(__name__, GLOO[:2], peer=False, draws=16)
+test_on_gloo = on_ranks(__name__, GLOO, peer=False, draws=12)
 test_on_nccl = on_ranks(__name__, NCCL[:1], peer=False, draws=4)
 test_with_the_peer_transport = on_ranks(__name__, NCCL[:1], peer=True, draws=5)

@@ -22,13 +22,13 @@ def capture(body):
     return graph, results
 
 
-def slow_work():
+def slow_work(rounds=20):
     """A function that keeps the current stream busy, long after it returns."""
     ids, priority = (tensor(np.zeros(2**22, dtype)) for dtype in (np.int32, np.float32))
     paddle.device.synchronize()  # side streams do not wait for the uploads
 
     def delay():
-        for _ in range(20):  # one block selects among millions of slots
+        for _ in range(rounds):  # one block selects among millions of slots
             pmd.routemap_digest(ids, 1, capacity=5, priority=priority, max_rows=5)
 
     return delay

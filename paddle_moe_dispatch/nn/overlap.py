@@ -1,0 +1,134 @@
+"""A layer's exchange, overlapped with its shared expert and with its other chunks of tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+
+from .._native.autograd import record
+from .._native.ops import MaybeTensor
+from .._native.tensors import empty, plain, read
+from .._paddle import paddle, without_amp
+from .._paddle.tensors import filled, row_view
+from .._paddle.tracing import eager_only
+from ..dispatch.autograd import one_backward_pass
+from ..dispatch.handle import Counts, add_counts
+from ..ops.route import routemap_digest
+
+if TYPE_CHECKING:
+    from .layer import MoELayer
+
+Shared = Callable[[paddle.Tensor], paddle.Tensor]
+
+
+@eager_only
+def mix_in_chunks(
+    layer: MoELayer,
+    rows: paddle.Tensor,
+    expert_idx: paddle.Tensor,
+    weights: paddle.Tensor,
+    run_shared: Shared | None,
+) -> tuple[paddle.Tensor, paddle.Tensor | None]:
+    """The routed experts' sums, and the shared expert's output.
+
+    While the experts compute chunk i, chunk i + 1 is on its way out and chunk i - 1 on its way
+    back. A dispatch makes the host wait for the transfers before it, so it is started first.
+    """
+    dispatcher, count = layer.dispatcher, layer.overlap_chunks
+    with dispatcher.guard():
+        limit, dropped = layer._limit(weights), None
+        if limit and count > 1:  # a capacity is for the whole batch
+            expert_idx, dropped = _within(limit, expert_idx, layer.num_experts)
+            limit = {}
+        chunks = list(
+            zip(
+                *(
+                    _split(one, count)
+                    for one in (layer._ready_for_experts(rows), expert_idx, weights)
+                )
+            )
+        )
+    going, coming, counts, shared, sum_back = [], [], [], None, None
+    with one_backward_pass():
+        going.append(dispatcher.dispatch_async(*chunks[0], **limit))
+        if run_shared:
+            with dispatcher.guard(None if count > 1 else going[0]):
+                shared = going[0].meanwhile(run_shared, rows)
+        for i in range(count):
+            if i + 1 < count:
+                going.append(dispatcher.dispatch_async(*chunks[i + 1]))
+            if sum_back:
+                coming.append(sum_back())
+            sent = going.pop(0).wait()
+            counts.append(sent.handle.read_counts)
+            with dispatcher.guard(None if i + 2 < count else sent.handle):  # by the next call
+                y = layer._run_on(sent)
+            sum_back = partial(
+                dispatcher.combine_async, y, sent.handle, weighted=not layer.weights_on_input
+            )
+        outs = [one.wait() for one in (*coming, sum_back())]  # type: ignore[misc]
+    layer._latest["counts"] = partial(_total, counts, dropped, dispatcher.rank)
+    return _join(outs), shared
+
+
+def _within(
+    limit: dict[str, Any], expert_idx: paddle.Tensor, num_experts: int
+) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """The ids with -1 for the slots over capacity, and their number. Invalid ids stay."""
+    route = routemap_digest(expert_idx, num_experts, max_rows=int(expert_idx.size), **limit)
+    is_valid = (expert_idx >= 0) & (expert_idx < num_experts)
+    is_dropped = (route.row_map < 0) & is_valid
+    return paddle.where(is_dropped, paddle.full_like(expert_idx, -1), expert_idx), route.num_dropped
+
+
+def _total(
+    parts: Sequence[Callable[[], Counts]], dropped: paddle.Tensor | None, rank: int
+) -> Counts:
+    counts = reduce(add_counts, (read_counts() for read_counts in parts))
+    if dropped is not None:
+        counts.dropped[rank] = read(dropped)[0]
+    return counts
+
+
+# Paddle's own split and concat fail on a part of no rows, or leave it out of the backward pass.
+def _cut(rows: paddle.Tensor, sizes: Sequence[int]) -> list[paddle.Tensor]:
+    rows = plain(rows)
+    return [
+        row_view(rows, end - size, end)
+        if size
+        else empty([0, rows.shape[1]], rows.dtype, rows.place)
+        for size, end in zip(sizes, accumulate(sizes))
+    ]
+
+
+def _stack(parts: Sequence[paddle.Tensor]) -> paddle.Tensor:
+    with without_amp():
+        return paddle.concat([one.detach() for one in parts if one.shape[0]])
+
+
+def _split(rows: paddle.Tensor, count: int) -> list[paddle.Tensor]:
+    if count == 1:
+        return [rows]
+    parts = _cut(rows, [(rows.shape[0] + i) // count for i in range(count)])
+    if rows.stop_gradient or not paddle.is_grad_enabled():
+        return parts
+    likes = [(one.shape, one.dtype, one.place) for one in parts]
+
+    def backward(grads: Sequence[MaybeTensor], _: object) -> list[MaybeTensor]:
+        pairs = (pair for pair in zip(grads, likes) if pair[1][0][0])
+        return [_stack([filled(0.0, *like) if grad is None else grad for grad, like in pairs])]
+
+    return record([rows], parts, backward)
+
+
+def _join(parts: Sequence[paddle.Tensor]) -> paddle.Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    whole, sizes = _stack(parts), [one.shape[0] for one in parts]
+    if not paddle.is_grad_enabled():
+        return whole
+    return record(
+        parts, [whole], lambda grads, _: [] if grads[0] is None else _cut(grads[0], sizes)
+    )[0]
