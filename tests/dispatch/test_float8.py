@@ -68,7 +68,7 @@ def scenario_wrong_input_raises_on_every_rank(world):
         with pytest.raises(ValueError, match=message):
             dispatcher.dispatch(odd if is_odd else tensor(values), ids, quantize=True)
     if world.size > 1:
-        with pytest.raises(ValueError, match="ranks disagree .* quantize=True"):
+        with pytest.raises(ValueError, match=r"ranks disagree .* quantize=True"):
             dispatcher.dispatch(tensor(values), ids, quantize=is_odd)
 
 
