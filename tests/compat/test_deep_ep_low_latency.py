@@ -92,6 +92,8 @@ def scenario_float8_rows(world):
         for hidden, rounds, packs in [(256, False, False), (200, True, False), (1024, True, True)]:
             for lengths in (None, [0, 3, 6, 1][-world.size :], [0] * world.size):
                 case = Case(world, hidden=hidden, lengths=lengths)
+                for x in case.xs:
+                    x[:1, -1] = ref.narrow(3e4, case.dtype)  # its exponent sets an int32's sign
                 options = {"round_scale": rounds, "use_ue8m0": packs}
                 (rows, scale), handle = case.dispatch(buffer, use_fp8=True, **options)
                 values, scales = zip(*(float8.quantize(x, case.dtype, rounds) for x in case.xs))

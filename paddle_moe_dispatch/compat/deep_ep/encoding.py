@@ -67,9 +67,12 @@ def _to_ue8m0(scale: paddle.Tensor) -> paddle.Tensor:
     """The exponents of four powers of two in each int32."""
     if not scale.shape[0]:
         return empty([0, scale.shape[1] // 4], paddle.int32, scale.place)
-    # The bits of a power of two are its exponent times 2^23, which float32 holds exactly.
-    exponents = scale.view("int32").astype("float32") * 2.0**-23
-    return exponents.astype("uint8").view("int32")
+    # By arithmetic, which is exact in float64. Paddle 2.6 crashes on a view as a wider dtype.
+    exponents = (scale.view("int32").astype("float64") * 2.0**-23).astype("int32")
+    a, b, c, d = paddle.split(exponents.astype("float64").reshape([-1, 4]), 4, axis=1)
+    words = a + b * 2.0**8 + c * 2.0**16 + d * 2.0**24
+    signed = words - (d * 2.0**-7).astype("int32").astype("float64") * 2.0**32
+    return signed.astype("int32").reshape([scale.shape[0], -1])
 
 
 def by_expert(rows: Rows, num_experts: int) -> Rows:
