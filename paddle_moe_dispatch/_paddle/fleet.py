@@ -36,6 +36,19 @@ def gradient_of(parameter: paddle.Tensor) -> paddle.Tensor | None:
     return parameter.grad if main is None else main
 
 
+def make_gradients_contiguous(parameters: Sequence[paddle.Tensor]) -> None:
+    """That of a weight which is used transposed is not, and fleet's reductions scramble it."""
+    for parameter in parameters:
+        if (gradient := gradient_of(parameter)) is None or not gradient.is_dense():
+            continue
+        if gradient.is_contiguous():
+            continue
+        if gradient is getattr(parameter, "main_grad", None):
+            parameter.main_grad = gradient.contiguous()
+        else:
+            parameter._copy_gradient_from(gradient.contiguous())
+
+
 def is_hybrid_optimizer(optimizer: Any) -> bool:
     """Whether this is what `fleet.distributed_optimizer` returns on several ranks."""
     return isinstance(optimizer, importlib.import_module(_OPTIMIZERS).HybridParallelOptimizer)

@@ -13,8 +13,9 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from . import IS_PADDLE_2, Group, paddle
-from .fleet import gradient_of, hybrid_configs, run_before
+from .fleet import all_reduce_gradients, gradient_of, hybrid_configs, run_before
 from .optimizers import parameters_of, wrappers
+from .tensors import row_view
 
 Runs = Sequence[tuple[Group, list[paddle.Tensor]]]
 """Groups, each with the parameters that are sharded over it."""
@@ -103,31 +104,36 @@ class Resharded:
         runs = [(sharding._hcg.get_sharding_parallel_group(), dense), *others]
         arrange = _arrange_v2 if _is_v2(sharding) else _arrange_v1
         arrange(sharding, [(group, parameters) for group, parameters in runs if parameters])
-        sharding._is_resharded = True
+        sharding._is_resharded, self._homes = True, _homes_of_gradients(sharding)
 
     def reduce(self) -> None:
         """Give each rank the mean gradient of its shards, over the group that they are of."""
-        sharding = self._sharding
-        if _is_v2(sharding) and not vars(sharding).get("sd_release_grads"):
-            _return_gradients_to_buffers(sharding)
-        sharding.reduce_gradients(whole_parameters(sharding), sharding._hcg)
+        # A backward pass replaces a `grad` that has been cleared, and a pipeline's
+        # `delay_scale_loss` replaces a `main_grad` too. V2 would notice neither.
+        for parameter, home in self._homes:
+            if (gradient := gradient_of(parameter)) is None:
+                home.zero_()
+            elif gradient.data_ptr() != home.data_ptr():
+                flat = gradient.reshape([-1])
+                home.copy_(flat if flat.dtype == home.dtype else flat.astype(home.dtype), False)
+        self._sharding.reduce_gradients(whole_parameters(self._sharding), self._sharding._hcg)
 
-    def average_dense(self, group: Group, all_reduce: Callable[..., None]) -> None:
+    def average_dense(self, group: Group) -> None:
         """Average this rank's shards of the dense gradients over ranks that have the same."""
         sharding = self._sharding
         if not _is_v2(sharding):
             mine = sharding._rank2params[sharding._sharding_rank]
-            all_reduce([one for one in mine if id(one) in self._dense], group, group.nranks)
+            all_reduce_gradients(
+                [one for one in mine if id(one) in self._dense], group, group.nranks
+            )
             return
         # Fleet's own way misses the first step, before which it has made no slices.
         for buffer in sharding._comm_buffer_list:
             if id(buffer.params[0]) in self._dense and (shard := buffer.grad_storage) is not None:
                 if not getattr(buffer, "_free_grads_in_comm", False):
-                    size, rank = (
-                        shard._numel() // buffer._comm_group.nranks,
-                        buffer._comm_group.rank,
-                    )
-                    shard = shard._slice(rank * size, (rank + 1) * size)
+                    over = buffer._comm_group
+                    size = shard._numel() // over.nranks
+                    shard = row_view(shard, over.rank * size, (over.rank + 1) * size)
                 shard.scale_(1 / group.nranks)
                 paddle.distributed.all_reduce(shard, group=group)
 
@@ -181,22 +187,27 @@ def _arrange_v2(sharding: Any, runs: Runs) -> None:
             for some in helper.assign_group_by_size(parameters, _BUFFER_BYTES).values():
                 action = helper.HOOK_ACTION.REDUCE_SCATTER
                 buffers.append(helper.FusedCommBuffer(len(buffers), some, over, steps, action))
+    wanted = {id(one): group.ranks for group, parameters in runs for one in parameters}
     for buffer in sharding._comm_buffer_list:
+        if any(wanted[id(one)] != buffer._comm_group.ranks for one in buffer.params):
+            raise ValueError(
+                "fleet's optimizer has sharded a parameter over other ranks than those that hold"
+                " it. Build the MoE layers before fleet.distributed_optimizer, or set"
+                " sharding_configs.split_param to False."
+            )
         if buffer._comm_group.nranks == 1:  # on which collectives fail or warn
             buffer._comm_grads = buffer.scale_grads = buffer.sync_params = _do_nothing
 
 
-def _return_gradients_to_buffers(sharding: Any) -> None:
-    """V2 takes each gradient to lie in its buffer. But a backward pass replaces a `grad` that has
-    been cleared, and a pipeline's `delay_scale_loss` replaces a `main_grad` too."""
-    for buffer in sharding._comm_buffer_list:
-        for view in buffer._sharding_param_grad_view.values():
-            home = buffer.grad_storage._slice(view._index, view._index + view._param._numel())
-            gradient = gradient_of(view._param)
-            if gradient is None:
-                home.zero_()
-            elif gradient.data_ptr() != home.data_ptr():
-                home.copy_(gradient.reshape([-1]), False)
+def _homes_of_gradients(sharding: Any) -> list[tuple[paddle.Tensor, paddle.Tensor]]:
+    """Each parameter, with the run of a buffer in which V2 takes its gradient to lie."""
+    if not _is_v2(sharding) or vars(sharding).get("sd_release_grads"):  # then it copies them there
+        return []
+    return [
+        (view._param, buffer.grad_storage._slice(view._index, view._index + view._param._numel()))
+        for buffer in sharding._comm_buffer_list
+        for view in buffer._sharding_param_grad_view.values()
+    ]
 
 
 def _do_nothing(*arguments: Any, **options: Any) -> None:

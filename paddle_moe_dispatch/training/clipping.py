@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from .. import _arguments as check
 from .._paddle import dtype_name, paddle
-from .._paddle.fleet import all_reduce_gradients, gradient_of
+from .._paddle.fleet import all_reduce_gradients, gradient_of, make_gradients_contiguous
 from .._paddle.optimizers import GlobalNormClip, Pairs
 from .._paddle.tensors import sum_of_squares
 from ..comm.groups import dist, world
@@ -92,6 +92,7 @@ def clip_grad_norm_(
     trained = [one for one in given if not check.tensor(one, "a parameter").stop_gradient]
     layout = current_layout()
     with paddle.no_grad():
+        make_gradients_contiguous(trained)
         factors = _average_copies(trained, layout)
         pairs = [(one, grad) for one in trained if (grad := gradient_of(one)) is not None]
         terms = []

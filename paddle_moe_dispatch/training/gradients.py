@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._paddle import paddle
-from .._paddle.fleet import all_reduce_gradients, gradient_of
+from .._paddle.fleet import all_reduce_gradients, gradient_of, make_gradients_contiguous
 from .._paddle.sharding import Resharded, sharding_optimizer, whole_parameters
 from ..comm.groups import Group
 from . import marks
@@ -97,10 +97,12 @@ class Reduction:
     def run(self) -> None:
         layout = self._layout
         with paddle.no_grad():
+            make_gradients_contiguous(self._dense if layout.is_hybrid else [])
             if layout.tensor and (partial := list(filter(is_partial, self._dense))):
                 all_reduce_gradients(partial, layout.tensor, divisor=1)
             for run in self._runs:
                 run.fill_missing_gradients()
+                make_gradients_contiguous(run.parameters)
                 if self._shards or run.replicas.nranks == 1:  # sharding takes their mean
                     scale_gradients(run.trained, run.replicas.nranks / run.divisor)
                 elif run.trained:
@@ -110,6 +112,6 @@ class Reduction:
             if not (layout.is_hybrid and layout.data):  # `DataParallel` has averaged the rest
                 return
             if self._shards:
-                self._shards.average_dense(layout.data, all_reduce_gradients)
+                self._shards.average_dense(layout.data)
             elif self._dense:
                 all_reduce_gradients(self._dense, layout.data, layout.data.nranks)

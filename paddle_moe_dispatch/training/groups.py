@@ -96,7 +96,8 @@ def mark_layer(layer: Any) -> None:
     """Give a whole layer's tensors the marks that Paddle's wrappers, and ours, go by."""
     if layer.group:
         mark_experts(layer.experts, layer.replica_group)
-    if layer.group or layer.sequence_parallel:
+    if world_size() > 1:
+        refusals.guard_group_sharding()
         mark = marks.LayerMark(bool(layer.group), layer.replica_group, layer.sequence_parallel)
         marks.mark_parameters(layer, mark)
 

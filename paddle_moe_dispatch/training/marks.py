@@ -25,6 +25,10 @@ def mark_parameters(layer: paddle.nn.Layer, mark: LayerMark) -> None:
         parameter.moe_layer_mark = mark
 
 
+def is_in_layer(parameter: paddle.Tensor) -> bool:
+    return hasattr(parameter, "moe_layer_mark")
+
+
 def layer_mark(parameter: paddle.Tensor) -> LayerMark:
     return getattr(parameter, "moe_layer_mark", None) or LayerMark()
 

@@ -68,8 +68,12 @@ def refuse_ignored_ep_degree() -> None:
 def guard_paddles_wrappers() -> None:
     """From now on, Paddle's wrappers raise where they would mix different ranks' experts."""
     fleet.check_before_data_parallel_reduction(_check_data_parallel_reduction)
-    fleet.check_before_group_sharding(_check_group_sharding)
     sharding.check_before_reduction(_check_sharded_reduction)
+    guard_group_sharding()
+
+
+def guard_group_sharding() -> None:
+    fleet.check_before_group_sharding(_check_group_sharding)
 
 
 def _spread_marks(parameters: Sequence[paddle.Tensor]) -> list[marks.LayerMark]:
@@ -102,9 +106,9 @@ def _check_sharded_reduction(parameters: Sequence[paddle.Tensor]) -> None:
 
 
 def _check_group_sharding(parameters: Sequence[paddle.Tensor], level: str) -> None:
-    if _spread_marks(parameters):
+    if any(map(marks.is_in_layer, parameters)):
         raise ValueError(
-            f"group_sharded_parallel at level {level} would overwrite each rank's experts with"
-            " another rank's. Use fleet's sharding_degree with distributed_optimizer, or build the"
-            " layers with expert_parallel=False."
+            f"group_sharded_parallel at level {level} does not serve MoE layers: it needs every"
+            " rank to hold the same experts, and to use them in the same order. Use fleet's"
+            " sharding_degree with distributed_optimizer."
         )

@@ -97,6 +97,29 @@ def scenario_settings_that_move_gradients(world):
         assert_trains_as_one_rank(replace(layout, settings=(delayed, released)))
 
 
+class Transposed(paddle.nn.Linear):
+    def __init__(self, _):
+        super().__init__(case.H, case.H)
+
+    def forward(self, x):
+        return paddle.nn.functional.linear(x, self.weight.t(), self.bias)
+
+
+def scenario_gradients_that_are_not_contiguous(world):
+    for name in ("data", "sharding_experts_2"):
+        assert_trains_as_one_rank(LAYOUTS[name], kind=pmd.MoELayer, experts=Transposed)
+
+
+def scenario_frozen_experts(world):
+    def freeze(parameters, clip):
+        for parameter in parameters:
+            parameter.stop_gradient = parameter.ndim == 3
+        return case.sgd([one for one in parameters if one.trainable], clip)
+
+    for name in ("tensor_experts_2", "sharding_experts_2", "split_param_experts_2"):
+        assert_trains_as_one_rank(LAYOUTS[name], steps=range(1), make_optimizer=freeze)
+
+
 def scenario_a_router_that_paddles_own_hooks_sum(world):
     def hook_routers(run):
         for layer in pmd.moe_layers(run.bare).values():

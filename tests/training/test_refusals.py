@@ -1,5 +1,6 @@
 """What would train wrongly raises on every rank, or warns, and says what to change."""
 
+import itertools
 import warnings
 from dataclasses import replace
 from unittest import mock
@@ -93,8 +94,9 @@ def scenario_an_ep_degree_that_fleet_ignores(world):
 
 
 def scenario_group_sharded_parallel(world):
-    layer = pmd.FusedMoE(4, 4, 4, 2, placement=[0, 0, 1, 2])  # the last rank has no experts
-    for level in ("os", "os_g", "p_g_os"):
+    spread = pmd.FusedMoE(4, 4, 4, 2, placement=[0, 0, 1, 2])  # the last rank has no experts
+    whole = pmd.MoELayer(4, 4, 4, 2, expert_parallel=False)
+    for layer, level in itertools.product((spread, whole), ("os", "os_g", "p_g_os")):
         optimizer = case.adamw(layer.parameters(), None)
         with (
             mock.patch.object(paddle, "get_device", lambda: "gpu:0"),  # or Paddle itself refuses
