@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from .._arguments import integer
 from ..dispatch.handle import Counts
+from . import planning
 
 _BAR = 30
 
@@ -29,7 +30,7 @@ class ExpertLoad:
         tokens_per_expert: int64 `[E]`, the slots that each expert got.
         tokens_per_rank: int64 `[W]`, the slots that each rank's experts got.
         dropped: int64 `[W]`, the slots that each source rank dropped for capacity.
-        placement: the rank of each expert, in the latest record.
+        placement: the rank of each expert, or the ranks of its copies, in the latest record.
         imbalance_history: each record's `(expert_imbalance, rank_imbalance)`.
 
     Examples:
@@ -46,7 +47,7 @@ class ExpertLoad:
         self.tokens_per_expert: NDArray[np.int64] = np.zeros(0, np.int64)
         self.tokens_per_rank: NDArray[np.int64] = np.zeros(0, np.int64)
         self.dropped: NDArray[np.int64] = np.zeros(0, np.int64)
-        self.placement: list[int] = []
+        self.placement: list[Any] = []
         self.imbalance_history: deque[tuple[float, float]] = deque(
             maxlen=integer(history, "history", 1)
         )
@@ -72,11 +73,12 @@ class ExpertLoad:
                 f" {len(self.tokens_per_expert)} on {len(self.dropped)}, as before"
             )
         by_expert = counts.slots.sum(axis=0, dtype=np.int64)
-        by_rank = np.bincount(counts.owners, by_expert, num_ranks).astype(np.int64)
+        experts, ranks, by_copy = counts.by_copy()
+        by_rank = np.bincount(ranks, by_copy, num_ranks).astype(np.int64)
         self.tokens_per_expert += by_expert
         self.tokens_per_rank += by_rank
         self.dropped += counts.dropped
-        self.placement = counts.owners.tolist()
+        self.placement = planning.Plan(experts, ranks).as_placement()
         self.imbalance_history.append((_imbalance(by_expert), _imbalance(by_rank)))
         self.num_records += 1
 
@@ -94,17 +96,20 @@ class ExpertLoad:
         """The load as text.
 
         Returns:
-            A line for each expert, a line for each rank, and the imbalance.
+            A line for each expert with its ranks, a line for each rank, and the imbalance.
         """
         self._require_records()
         total, most = max(self.tokens_per_expert.sum(), 1), max(self.tokens_per_expert.max(), 1)
-        lines = [f"{'expert':>6} {'rank':>5} {'slots':>12} {'share':>7}"]
-        for expert, (rank, slots) in enumerate(zip(self.placement, self.tokens_per_expert)):
+        holders = [",".join(map(str, np.ravel(one))) for one in self.placement]
+        width = max(5, *map(len, holders))
+        lines = [f"{'expert':>6} {'rank':>{width}} {'slots':>12} {'share':>7}"]
+        for expert, (ranks, slots) in enumerate(zip(holders, self.tokens_per_expert)):
             bar = "#" * round(_BAR * slots / most)
-            lines.append(f"{expert:>6} {rank:>5} {slots:>12,} {slots / total:>7.1%} {bar}".rstrip())
-        lines.append(f"{'rank':>12} {'slots':>12} {'share':>7} {'dropped':>12}")
+            figures = f"{slots:>12,} {slots / total:>7.1%}"
+            lines.append(f"{expert:>6} {ranks:>{width}} {figures} {bar}".rstrip())
+        lines.append(f"{'rank':>{width + 7}} {'slots':>12} {'share':>7} {'dropped':>12}")
         for rank, (slots, dropped) in enumerate(zip(self.tokens_per_rank, self.dropped)):
-            lines.append(f"{rank:>12} {slots:>12,} {slots / total:>7.1%} {dropped:>12,}")
+            lines.append(f"{rank:>{width + 7}} {slots:>12,} {slots / total:>7.1%} {dropped:>12,}")
         lines.append(
             f"busiest over mean: {self.expert_imbalance:.2f} by expert,"
             f" {self.rank_imbalance:.2f} by rank"
@@ -113,6 +118,8 @@ class ExpertLoad:
 
     def plot(self, path: str | os.PathLike[str] | None = None, figure: Any = None) -> Any:
         """Draw the slots of each expert and rank, and the imbalance of each record.
+
+        The bar of an expert with copies has a part for each.
 
         Args:
             path: a file to save the picture to.
@@ -132,11 +139,14 @@ class ExpertLoad:
         if figure is None:
             figure = Figure(figsize=(12, 3.2), layout="constrained")
         experts, ranks, history = figure.subplots(1, 3, width_ratios=[2, 1, 2])
-        for axes, name, slots, owners in (
+        for axes, name, slots, placement in (
             (experts, "expert, coloured by rank", self.tokens_per_expert, self.placement),
             (ranks, "rank", self.tokens_per_rank, range(len(self.dropped))),
         ):
-            axes.bar(range(len(slots)), slots, color=[f"C{rank % 10}" for rank in owners])
+            plan = planning.Plan.of(placement)
+            shares, colours = plan.shares(slots), [f"C{rank % 10}" for rank in plan.ranks]
+            below = np.arange(len(shares)) - np.searchsorted(plan.experts, plan.experts)
+            axes.bar(plan.experts, shares, bottom=below * shares, color=colours)
             axes.axhline(slots.mean(), color="black", linestyle="--", linewidth=1)
             axes.set(xlabel=name, ylabel="slots")
             axes.locator_params(axis="x", integer=True)
@@ -165,26 +175,32 @@ def balanced_placement(
     num_ranks: int | None = None,
     *,
     max_experts_per_rank: int | None = None,
-) -> list[int]:
+    spare: int = 0,
+) -> list[Any]:
     """Place experts so that the busiest rank gets few slots.
 
-    It deals the busiest experts first, then swaps pairs while that helps. This is a heuristic, but
-    it is never worse than a recorded placement that keeps to the same limits.
+    Each spare copy goes to the expert whose copies are then the busiest. It deals the busiest
+    copies first, then swaps pairs while that helps. This is a heuristic, but it is never worse than
+    a recorded placement that has as many copies and keeps to the same limits.
 
     Args:
         load: an `ExpertLoad`, or each expert's slots.
         num_ranks: W. By default that of the `ExpertLoad`.
-        max_experts_per_rank: bounds a rank's memory. By default E / W, rounded up.
+        max_experts_per_rank: bounds a rank's memory. By default (E + `spare`) / W, rounded up.
+        spare: how many extra copies of experts to place.
 
     Returns:
-        The rank of each expert, for `placement=`. The same load gives the same placement.
+        The rank of each expert, or a list of the ranks of its copies, for `placement=` and
+        `rebalance`. The same load gives the same placement.
 
     Examples:
         >>> import paddle_moe_dispatch as pmd
         >>> pmd.balanced_placement([90, 70, 30, 10], num_ranks=2)
         [0, 1, 1, 0]
+        >>> pmd.balanced_placement([90, 5, 5], num_ranks=2, spare=1)
+        [[0, 1], 0, 1]
     """
-    recorded: list[int] = []
+    recorded: list[Any] = []
     if isinstance(load, ExpertLoad):
         load._require_records()
         num_ranks = len(load.dropped) if num_ranks is None else num_ranks
@@ -193,39 +209,15 @@ def balanced_placement(
     if slots.ndim != 1 or not slots.size or not (np.isfinite(slots) & (slots >= 0)).all():
         raise ValueError("load must hold one finite number, at least 0, for each expert")
     size = integer(num_ranks, "num_ranks", 1)
-    limit = -(-len(slots) // size)
+    spare = integer(spare, "spare", 0, len(slots) * (size - 1))
+    limit = -(-(len(slots) + spare) // size)
     if max_experts_per_rank is not None:
         limit = integer(max_experts_per_rank, "max_experts_per_rank", limit)
-    starts = [_deal(slots, size, limit)]
-    if recorded and max(recorded) < size and np.bincount(recorded).max() <= limit:
-        starts.insert(0, np.array(recorded))  # first, so that a tie moves the fewest experts
-    candidates = [_swap(slots, owners, size) for owners in starts]
-    best = min(candidates, key=lambda owners: np.bincount(owners, slots).max())
-    return [int(rank) for rank in best]
-
-
-def _deal(slots: NDArray[np.float64], num_ranks: int, limit: int) -> NDArray[np.int64]:
-    owners = np.zeros(len(slots), np.int64)
-    totals, held = np.zeros(num_ranks), np.zeros(num_ranks)
-    for expert in np.argsort(-slots, kind="stable"):
-        rank = owners[expert] = np.where(held < limit, totals, np.inf).argmin()
-        totals[rank] += slots[expert]
-        held[rank] += 1
-    return owners
-
-
-def _swap(
-    slots: NDArray[np.float64], owners: NDArray[np.int64], num_ranks: int
-) -> NDArray[np.int64]:
-    for _ in range(4 * len(slots)):
-        totals = np.bincount(owners, slots, num_ranks)
-        mine, peak = np.flatnonzero(owners == totals.argmax()), totals.max()
-        if not len(mine):
-            break
-        moved = slots[mine, None] - slots
-        after = np.maximum(peak - moved, totals[owners] + moved)
-        row, other = np.unravel_index(after.argmin(), after.shape)
-        if after[row, other] >= peak * (1 - 1e-6):
-            break
-        owners[[mine[row], other]] = owners[[other, mine[row]]]
-    return owners
+    starts = planning.first_plans(slots, size, limit, spare)
+    if recorded:
+        known = planning.Plan.of(recorded)
+        fits = known.ranks.max() < size and np.bincount(known.ranks).max() <= limit
+        if fits and len(known.ranks) == len(slots) + spare:
+            starts.insert(0, known)  # first, so that a tie moves the fewest experts
+    candidates = [planning.improved(one, slots, size) for one in starts]
+    return min(candidates, key=lambda one: one.totals(slots, size).max()).as_placement()

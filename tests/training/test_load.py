@@ -5,6 +5,8 @@ import pytest
 from support.internals import Counts
 
 import paddle_moe_dispatch as pmd
+from paddle_moe_dispatch.dispatch.handle import counts_of
+from paddle_moe_dispatch.dispatch.placement import Placement
 
 
 def counts(slots, owners, dropped=(0, 0)):
@@ -58,7 +60,60 @@ def test_placement_is_near_the_best_and_never_worse_than_the_record(rng):
         assert np.bincount(placement, slots).max() <= min(1.05 * best, load.tokens_per_rank.max())
 
 
+def busiest_over_mean(placement, slots, num_ranks):
+    totals = np.zeros(num_ranks)
+    for holders, count in zip(placement, slots):
+        totals[holders] += count / np.size(holders)
+    return totals.max() / totals.mean()
+
+
+def test_32_copies_even_out_256_experts_of_harmonic_load(rng):
+    slots = rng.permutation(1 / np.arange(1, 257))
+    plain, copied = (pmd.balanced_placement(slots, 32, spare=spare) for spare in (0, 32))
+    figures = [busiest_over_mean(one, slots, 32) for one in (plain, copied)]
+    print("busiest over mean, without and with copies:", figures)
+    assert figures[0] >= 5 and figures[1] <= 1.05
+    assert np.bincount(np.hstack(copied)).tolist() == [9] * 32
+
+
+def test_any_number_of_copies_is_placed_on_distinct_ranks_within_the_limit(rng):
+    for _ in range(300):
+        num_experts, num_ranks = rng.integers(1, 9, 2)
+        spare = rng.integers(num_experts * (num_ranks - 1) + 1)
+        slots = rng.lognormal(0, 2, num_experts).astype(int)
+        placement = pmd.balanced_placement(slots, num_ranks, spare=spare)
+        ranks = np.hstack(placement)
+        assert (len(placement), len(ranks)) == (num_experts, num_experts + spare)
+        assert all(len(np.unique(one)) == np.size(one) for one in placement)
+        assert ranks.max() < num_ranks and np.bincount(ranks).max() <= -(-len(ranks) // num_ranks)
+
+
+@pytest.fixture
+def load_with_copies():
+    load, placement = pmd.ExpertLoad(), Placement(3, 3, [1, [0, 1, 2], 2])
+    slots = np.array([[1, 30, 0], [2, 0, 0], [0, 6, 1]], np.int32)
+    load.record(counts_of(slots, np.zeros(3, np.int32), placement))
+    return load
+
+
+def test_figures_and_table_with_copies(load_with_copies):
+    load = load_with_copies
+    assert (load.placement, load.tokens_per_rank.tolist()) == ([1, [0, 1, 2], 2], [12, 15, 13])
+    assert load.table().splitlines()[2].split()[:3] == ["1", "0,1,2", "36"]
+    assert pmd.balanced_placement(load, spare=2) == load.placement
+    assert sorted(pmd.balanced_placement(load)) == [0, 1, 2]
+
+
+def test_plot_with_copies(load_with_copies):
+    pytest.importorskip("matplotlib")
+    bars = load_with_copies.plot().axes[0].patches
+    assert [(one.get_y(), one.get_height()) for one in bars[1:4]] == [(0, 12), (12, 12), (24, 12)]
+    assert len({one.get_facecolor() for one in bars[1:4]}) == 3
+
+
 def test_mistakes_are_named(load):
+    with pytest.raises(ValueError, match="spare is 5; expected"):
+        pmd.balanced_placement(load, spare=5)
     with pytest.raises(ValueError, match="nothing was recorded"):
         pmd.ExpertLoad().table()
     with pytest.raises(TypeError, match="counts is of type NoneType"):
