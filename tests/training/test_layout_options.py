@@ -107,7 +107,8 @@ class Transposed(paddle.nn.Linear):
 
 def scenario_gradients_that_are_not_contiguous(world):
     for name in ("data", "sharding_experts_2"):
-        assert_trains_as_one_rank(LAYOUTS[name], kind=pmd.MoELayer, experts=Transposed)
+        layout = replace(LAYOUTS[name], micro_batches=1)  # a sum of two would be contiguous
+        assert_trains_as_one_rank(layout, kind=pmd.MoELayer, experts=Transposed)
 
 
 def scenario_frozen_experts(world):

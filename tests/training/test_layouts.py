@@ -24,11 +24,11 @@ PAIRS = [("FusedMoE", "sgd"), ("MoELayer", "adamw"), ("MoELayer", "sgd"), ("Fuse
 
 
 def cases():
-    """Ranks that share one GPU take turns on it, so NCCL gets fewer."""
+    """Ranks that share one GPU take turns on it, so NCCL gets no mixes."""
     found = [
         ("gloo", name, *pair) for name in LAYOUTS for pair in PAIRS[: 4 if name in MAIN else 1]
     ]
-    found += [("gpu_nccl", name, *pair) for pair in PAIRS[:2] for name in MAIN if NCCL]
+    found += [("gpu_nccl", name, *pair) for pair in PAIRS for name in MAIN if NCCL]
     for backend, name, *pair in found:
         marks = [
             pytest.mark.xdist_group(f"{backend}-{LAYOUTS[name].size}"),
