@@ -1,0 +1,90 @@
+"""What `patch` puts into a block, in place of its loop over experts and its exchange."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ..._paddle import amp_dtype, dtype_name, paddle
+from ..._paddle.tracing import eager_only
+from ...dispatch.dispatcher import Dispatcher
+from ...ops.experts import expert_mlp, expert_rows, grouped_matmul
+from ...ops.shapes import cast, reshape, shape_of, zeros_after
+from .experts import Matrices, matrices_of
+
+
+class Mixer:
+    """Gives each token the weighted sum of its experts. It is no layer, and holds no tensor."""
+
+    def __init__(self, experts: paddle.nn.Layer, path: str, dispatcher: Dispatcher) -> None:
+        self.experts, self.path, self.dispatcher = experts, path, dispatcher
+        self._has_met = False
+
+    def run_block(self, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Run a block's `forward`. An error before the exchange, as in the router, raises on the
+        other ranks too."""
+        self._has_met = False
+        try:
+            return forward(*arguments, **options)
+        except Exception:
+            if self._has_met:
+                raise
+            with self.dispatcher.guard():
+                raise
+
+    def meet(self, x: paddle.Tensor) -> None:
+        """Hear of the other ranks' errors now, before a collective that precedes the exchange."""
+        self._has_met = True
+        with paddle.no_grad():
+            self.dispatcher.dispatch(x[:1], paddle.full([1, 1], -1, "int32")).check()
+        self._has_met = False
+
+    @eager_only
+    def mix(
+        self, x: paddle.Tensor, expert_idx: paddle.Tensor, weights: paddle.Tensor
+    ) -> paddle.Tensor:
+        """From `[..., H]`, and `[T, K]` ids and weights, to `[..., H]` in `x`'s dtype."""
+        matrices = matrices_of(self.experts, self.path)
+        rows = self._for_products(reshape(x, [-1, x.shape[-1]]), matrices)
+        weights = cast(weights, paddle.float64 if x.dtype == paddle.float64 else paddle.float32)
+        if self.dispatcher.num_ranks == 1 and matrices.activate is None:
+            out = _fused(expert_mlp, matrices, rows, expert_idx, weights)
+        else:
+            self._has_met = True
+            sent = self.dispatcher.dispatch(rows, expert_idx, weights)
+            with self.dispatcher.guard(sent.handle):
+                y = _run_experts(matrices, sent.tokens, sent.expert_offsets)
+            out = self.dispatcher.combine(cast(y, rows.dtype), sent.handle)
+            sent.check()  # the peer transport raises only when asked
+        return reshape(cast(out, x.dtype), shape_of(x))
+
+    def _for_products(self, rows: paddle.Tensor, matrices: Matrices) -> paddle.Tensor:
+        """The rows in the products' dtype. A wrong one raises while other ranks can hear of it."""
+        if (half := amp_dtype()) and rows.dtype != paddle.float64:
+            return cast(rows, getattr(paddle, half))
+        if rows.dtype != (dtype := matrices.down.weight.dtype):
+            raise TypeError(
+                f"the tokens are {dtype_name(rows.dtype)}, but {self.path} are {dtype_name(dtype)};"
+                " expected one dtype"
+            )
+        return rows
+
+
+def _fused(function: Callable[..., Any], matrices: Matrices, *inputs: Any) -> paddle.Tensor:
+    (first,), down = matrices.first, matrices.down
+    return function(
+        *inputs, first.weight, down.weight, gate_up_bias=first.bias, down_bias=down.bias
+    )
+
+
+def _run_experts(matrices: Matrices, rows: paddle.Tensor, offsets: paddle.Tensor) -> paddle.Tensor:
+    if matrices.activate is None:
+        return _fused(expert_rows, matrices, rows, offsets)
+    # Paddle's activations fail on no rows, so an idle rank makes one up. The others take as many
+    # steps, which keeps DataParallel's reductions and the exchange in one order on all ranks.
+    count, width = rows.shape
+    rows = rows.reshape([count, width]) if count else zeros_after(rows, [1, width])
+    results = [grouped_matmul(rows, weight, offsets, bias) for weight, bias in matrices.first]
+    inner = cast(matrices.activate(*results), rows.dtype)
+    y = grouped_matmul(inner, matrices.down.weight, offsets, matrices.down.bias)
+    return y.reshape([count, width]) if count else zeros_after(y, [0, width])
