@@ -17,7 +17,7 @@ MODULES = {
     for path in PACKAGE.rglob("*.py")
 }
 BASICS = r"_paddle|_arguments|_native\.tensors"
-PUBLIC_SIDE = r"dispatch\.(dispatcher|handle)\."
+PUBLIC_SIDE = r"dispatch\.((dispatcher|handle)\.|autograd\.one_backward_pass)"
 MAY_IMPORT = {
     "_paddle": "_paddle",
     "_native": "_paddle|_native",

@@ -22,7 +22,8 @@ Activation ActivationOf(const std::string& name) {
 Shape RequireMatrices(const Device& device, const Tensor& matrices, const char* name,
                       const char* form, const Shape& expected, DataType dtype) {
   device.RequireHere(matrices, name);
-  RequireDtype(matrices, name, {dtype});
+  PMD_REQUIRE(matrices.dtype() == dtype, name, " has dtype ", NameOf(matrices.dtype()),
+              "; expected ", NameOf(dtype), ", which x has");
   const Shape shape = RequireShape(matrices, name, form, expected);
   PMD_REQUIRE(InRange(shape[0] - 1, kMaxExperts), name, " has ", shape[0],
               " experts; expected 1 to ", kMaxExperts);

@@ -19,6 +19,7 @@ from ..checkpoint.pretrained.block import Origin
 from ..dispatch.handle import Counts, Dispatched
 from ..ops.experts import ACTIVATIONS, expert_rows, routed_mlp
 from ..ops.permutation import permute, permute_weights, unpermute
+from ..ops.quantize import through_float8
 from ..ops.route import routemap_digest
 from ..ops.shapes import cast
 from .experts import scale_rows
@@ -148,14 +149,13 @@ class FusedMoE(MoELayer):
         if self.group:
             with self.dispatcher.guard():
                 sendable = self._ready_for_experts(rows)
-            out = self._mix_by_dispatch(sendable, expert_idx, weights)
-        elif self.weights_on_input:
-            out = self._mix_scaled_rows(rows, expert_idx, weights)
+            return cast(self._mix_by_dispatch(sendable, expert_idx, weights), rows.dtype)
+        x = through_float8(rows) if self.dispatcher.float8_dispatch else rows
+        if self.weights_on_input:
+            out = self._mix_scaled_rows(x, expert_idx, weights)
         else:
             capacity = self._capacity(weights)
-            out, counts = self._apply_experts(
-                routed_mlp, rows, expert_idx, weights, capacity=capacity
-            )
+            out, counts = self._apply_experts(routed_mlp, x, expert_idx, weights, capacity=capacity)
             self._keep_on_device(counts)
         return cast(out, rows.dtype)  # under `auto_cast`, as `MoELayer` does
 

@@ -19,7 +19,7 @@ from .balancing import Balanced
 from .experts import SwiGLU, make_experts, run_experts, scale_tokens
 from .gradients import attach
 from .options import capacity_options, make_router, take_router_options
-from .overlap import mix_in_chunks
+from .overlap import Work, mix_in_chunks
 from .routing import Routed, route
 
 
@@ -218,7 +218,11 @@ class MoELayer(Balanced):
         if self.shared_experts is not None:
             run_shared = partial(self._shared_output, is_token=routed.is_token)
         if self.group and (run_shared or self.overlap_chunks > 1) and paddle.in_dynamic_mode():
-            out, shared = mix_in_chunks(self, routed.rows, expert_idx, weights, run_shared)
+            steps = self._ready_for_experts, self._run_on, run_shared
+            work = Work(*steps, not self.weights_on_input, self._limit(weights))
+            out, shared, self._latest["counts"] = mix_in_chunks(
+                self.dispatcher, work, routed.rows, expert_idx, weights
+            )
             out = cast(out, routed.rows.dtype)
         else:
             shared = run_shared(routed.rows) if run_shared else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from .._native.autograd import record
 from .._native.ops import MaybeTensor
@@ -14,48 +14,46 @@ from .._paddle import paddle, without_amp
 from .._paddle.tensors import filled, row_view
 from .._paddle.tracing import eager_only
 from ..dispatch.autograd import one_backward_pass
-from ..dispatch.handle import Counts, add_counts
+from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.handle import Counts, Dispatched, add_counts
 from ..ops.route import routemap_digest
 
-if TYPE_CHECKING:
-    from .layer import MoELayer
 
-Shared = Callable[[paddle.Tensor], paddle.Tensor]
+class Work(NamedTuple):
+    """What a layer does around its exchange."""
+
+    ready: Callable[[paddle.Tensor], paddle.Tensor]  # gives the rows to send
+    experts: Callable[[Dispatched], paddle.Tensor]
+    shared: Callable[[paddle.Tensor], paddle.Tensor] | None
+    is_weighted: bool
+    limit: dict[str, Any]  # the dispatch's capacity and priority, if any
 
 
 @eager_only
 def mix_in_chunks(
-    layer: MoELayer,
+    dispatcher: Dispatcher,
+    work: Work,
     rows: paddle.Tensor,
     expert_idx: paddle.Tensor,
     weights: paddle.Tensor,
-    run_shared: Shared | None,
-) -> tuple[paddle.Tensor, paddle.Tensor | None]:
-    """The routed experts' sums, and the shared expert's output.
+) -> tuple[paddle.Tensor, paddle.Tensor | None, Callable[[], Counts]]:
+    """The routed experts' sums, the shared expert's output, and a function that reads the counts.
 
     While the experts compute chunk i, chunk i + 1 is on its way out and chunk i - 1 on its way
     back. A dispatch makes the host wait for the transfers before it, so it is started first.
     """
-    dispatcher, count = layer.dispatcher, layer.overlap_chunks
+    count, limit, dropped = dispatcher.num_parts, work.limit, None
     with dispatcher.guard():
-        limit, dropped = layer._limit(weights), None
         if limit and count > 1:  # a capacity is for the whole batch
-            expert_idx, dropped = _within(limit, expert_idx, layer.num_experts)
+            expert_idx, dropped = _within(limit, expert_idx, dispatcher.num_experts)
             limit = {}
-        chunks = list(
-            zip(
-                *(
-                    _split(one, count)
-                    for one in (layer._ready_for_experts(rows), expert_idx, weights)
-                )
-            )
-        )
+        chunks = list(zip(*(_split(one, count) for one in (work.ready(rows), expert_idx, weights))))
     going, coming, counts, shared, sum_back = [], [], [], None, None
     with one_backward_pass():
         going.append(dispatcher.dispatch_async(*chunks[0], **limit))
-        if run_shared:
+        if work.shared:
             with dispatcher.guard(None if count > 1 else going[0]):
-                shared = going[0].meanwhile(run_shared, rows)
+                shared = going[0].meanwhile(work.shared, rows)
         for i in range(count):
             if i + 1 < count:
                 going.append(dispatcher.dispatch_async(*chunks[i + 1]))
@@ -64,13 +62,10 @@ def mix_in_chunks(
             sent = going.pop(0).wait()
             counts.append(sent.handle.read_counts)
             with dispatcher.guard(None if i + 2 < count else sent.handle):  # by the next call
-                y = layer._run_on(sent)
-            sum_back = partial(
-                dispatcher.combine_async, y, sent.handle, weighted=not layer.weights_on_input
-            )
+                y = work.experts(sent)
+            sum_back = partial(dispatcher.combine_async, y, sent.handle, weighted=work.is_weighted)
         outs = [one.wait() for one in (*coming, sum_back())]  # type: ignore[misc]
-    layer._latest["counts"] = partial(_total, counts, dropped, dispatcher.rank)
-    return _join(outs), shared
+    return _join(outs), shared, partial(_total, counts, dropped, dispatcher.rank)
 
 
 def _within(

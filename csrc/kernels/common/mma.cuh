@@ -11,11 +11,12 @@ __device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
 }
 
 // Starts a copy of 16 bytes to shared memory. If not `inside`, it reads nothing and writes zeros.
+// L2 fetches 256 bytes at once, since the next step needs the rest.
 __device__ __forceinline__ void CopyAsync(uint32_t to, const void* from, bool inside) {
 #if __CUDA_ARCH__ >= 800
   asm volatile(
       "{\n.reg .pred outside;\nsetp.eq.u32 outside, %2, 0;\n"
-      "cp.async.cg.shared.global [%0], [%1], 16, outside;\n}" ::"r"(to),
+      "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, outside;\n}" ::"r"(to),
       "l"(from), "r"(uint32_t{inside})
       : "memory");
 #endif

@@ -35,11 +35,6 @@ struct Backlog {
     return slab;
   }
 
-  template <typename Job>
-  __device__ __forceinline__ static void Prefetch(const Job& job, const Slab& slab) {
-    for (int number = 0; number < kSlabs; ++number) job.epilogue.Prefetch(SlabAt(slab, number));
-  }
-
   // All earlier chunks must have been written.
   template <typename Job>
   __device__ __forceinline__ void Take(const Job& job, const Slab& slab, const float* sums) {

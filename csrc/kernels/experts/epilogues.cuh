@@ -3,9 +3,8 @@
 // The sums are rounded into slabs of 16 rows by 128 columns in shared memory. A warp reads a slab
 // back 16 bytes to a lane, so that its accesses to global memory are whole cache lines.
 //
-// An epilogue has `kChunks` to a slab. `Write` does one, and takes what `Load` read for it earlier;
-// `Prefetch` runs earlier still. With kPairs, a slab is 64 gate columns and then their 64 up
-// columns.
+// An epilogue has `kChunks` to a slab. `Write` does one, and takes what `Load` read for it earlier.
+// With kPairs, a slab is 64 gate columns and then their 64 up columns.
 #pragma once
 
 #include "kernels/common/panels.cuh"
@@ -72,7 +71,6 @@ __device__ __forceinline__ void VisitActivationPair(Activation kind, Body body) 
 
 struct ReadsNothing {
   struct Loaded {};
-  __device__ void Prefetch(const Slab&) const {}
   __device__ Loaded Load(const Slab&, int) const { return {}; }
 };
 
@@ -143,14 +141,6 @@ struct DifferentiateSums {
   __device__ const uint16_t* GateAt(const Slab& slab, int i, int column) const {
     return static_cast<const uint16_t*>(step.pre_activation) + (slab.row + i) * stride() +
            slab.column + column;
-  }
-
-  // A slab's row is two cache lines of the pre-activation's gate, and two of its up.
-  __device__ void Prefetch(const Slab& slab) const {
-    const int i = threadIdx.x / 2 % kSlabRows, column = threadIdx.x % 2 * 64;
-    if (i >= slab.height || column >= slab.width) return;
-    PrefetchToL2(GateAt(slab, i, column));
-    if (kGated) PrefetchToL2(GateAt(slab, i, column) + step.inner);
   }
 
   __device__ __forceinline__ Loaded Load(const Slab& slab, int chunk) const {

@@ -170,7 +170,6 @@ __device__ __forceinline__ void Consume(const HopperJob<Epilogue>& job, const Ti
     ring.Advance();
     if (step + 1 < steps) await_stage();
     backlog.Write(job, steps >= 2 * Unwritten::kChunks ? step % 2 : chunks_per_step);
-    if (step == Max(steps - 4, 0)) Unwritten::Prefetch(job, slab);
   }
   WaitForWgmma<0>();
   PinSums(sums);

@@ -102,13 +102,13 @@ struct Tile {
 };
 
 // Numbers a product's tiles so that those which run at the same time share operands in the cache.
-// The numbers go down a band of kBand tiles, then across it, then on to the next band.
+// The numbers go down a band of tiles, then across it, then on to the next band. Where the result
+// is narrow, many bands run at once, and short ones are less often cut by the end of a round.
 struct Tiling {
-  static constexpr int kBand = 16;
-
   int tile_rows, tile_columns;
   int rows_across, columns_across;  // in tiles; the first only for Form::kWeights
   int64_t columns;
+  unsigned band;
 
   // `columns` of the result are covered. A gated product covers half of its own, two at a time.
   Tiling(const Product& product, int tile_rows, int tile_columns, int64_t columns)
@@ -116,7 +116,8 @@ struct Tiling {
         tile_columns(tile_columns),
         rows_across(CeilDiv(product.a.width, tile_rows)),
         columns_across(CeilDiv(columns, tile_columns)),
-        columns(columns) {}
+        columns(columns),
+        band(columns_across <= 16 ? 4 : 16) {}
 
   // What the host knows. For a product over rows, `Count` may be lower.
   int64_t MostTiles(Form form, const Schedule& schedule) const {
@@ -137,8 +138,8 @@ struct Tiling {
     const unsigned down = kForm == Form::kWeights ? rows_across : count / columns_across;
     const unsigned matrix = kForm == Form::kWeights ? index / (down * columns_across) : 0;
     index -= matrix * down * columns_across;
-    const unsigned band_top = index / (kBand * columns_across) * kBand;
-    const unsigned band_height = Min<unsigned>(kBand, down - band_top);
+    const unsigned band_top = index / (band * columns_across) * band;
+    const unsigned band_height = Min<unsigned>(band, down - band_top);
     index -= band_top * columns_across;
     const int i = band_top + index % band_height;
 
