@@ -61,7 +61,7 @@ class Placement:
         return [ranks.tolist() if len(ranks) > 1 else int(ranks[0]) for ranks in holders]
 
     def experts_of(self, rank: int) -> NDArray[np.intp]:
-        return self.experts[self.ranks == rank]
+        return np.compress(self.ranks == rank, self.experts)
 
     def share(self, slots: NDArray[np.int32]) -> NDArray[np.int32]:
         """From `[source rank, expert]` to `[source rank, copy]`, as `Placement::ShareOf` in
