@@ -1,41 +1,41 @@
 """`patch` on the blocks that PaddleFormers builds under fleet's `ep_degree`."""
 
+import contextlib
 import copy
-import functools
+import importlib
+from unittest import mock
 
 import pytest
 from support import formers_case as case
 from support import paddle
 from support.formers_case import assert_same, make, results_of, tokens
+from support.layout_case import Layout, started
 from support.ranks import on_ranks
+from support.trainer_case import assert_one_ranks_update, trainer_for
 
 import paddle_moe_dispatch as pmd
 
 pytestmark = case.needs_paddleformers
 
 
-@functools.cache
-def start_fleet():
-    from paddle.distributed import fleet
-
+@contextlib.contextmanager
+def under_fleet():
+    """The blocks' own dispatcher cannot be built without DeepEP, nor the Trainer's optimizer
+    without a class that Paddle 3.3.1 lacks."""
     case.load()
-    from paddleformers.nn.moe_deepep import modular_moe_layer
-    from paddleformers.transformers import moe_layer
+    ours = pmd.compat.MoEFlexTokenDispatcher
+    with contextlib.ExitStack() as stack:
+        for module in ("transformers.moe_layer", "nn.moe_deepep.modular_moe_layer"):
+            module = importlib.import_module(f"paddleformers.{module}")
+            stack.enter_context(mock.patch.object(module, "MoEFlexTokenDispatcher", ours))
+        module = importlib.import_module("paddleformers.utils.moe_hybrid_parallel_optimizer")
+        stack.enter_context(mock.patch.object(module, "MuonShardingOptimizer", type("No", (), {})))
+        stack.enter_context(started(Layout(sharding=2, ep_degree=2, split_param=True)))
+        yield
 
-    for module in (moe_layer, modular_moe_layer):  # its own cannot be built without DeepEP
-        module.MoEFlexTokenDispatcher = pmd.compat.MoEFlexTokenDispatcher
-    strategy = fleet.DistributedStrategy()
-    strategy.hybrid_configs = {
-        "order": ["dp", "moe_sharding", "sharding", "pp", "sep", "ep", "mp"],
-        "dp_degree": 1,
-        "sharding_degree": 2,
-        "ep_degree": 2,
-        "moe_sharding_degree": 1,
-    }
-    strategy.hybrid_configs["sharding_configs"].split_param = True
-    with pmd.safe_gloo_groups():
-        fleet.init(is_collective=True, strategy=strategy)
-    return fleet.get_hybrid_communicate_group()
+
+def fleets_group():
+    return paddle.distributed.fleet.get_hybrid_communicate_group().get_expert_parallel_group()
 
 
 class LocalExchange:
@@ -63,8 +63,8 @@ def with_every_expert(model):
     return case.fill(model)
 
 
+@under_fleet()
 def scenario_logits_and_gradients(world):
-    start_fleet()
     deep_ep = {"moe_token_dispatcher_type": "deepep"}
     for family, kind, config in (
         ("qwen3_moe", "ModularMoELayer", deep_ep),
@@ -83,8 +83,9 @@ def scenario_logits_and_gradients(world):
         assert_same(found, case.own_part(world, expected, found), f"{kind} {config}")
 
 
+@under_fleet()
 def scenario_a_family_with_no_block_for_ranks_takes_fleets_group(world):
-    group = start_fleet().get_expert_parallel_group()
+    group = fleets_group()
     for family in ("qwen2_moe", "gpt_oss"):
         model, ids = make(family), tokens(world.rank)
         pmd.compat.patch(model, group=group)
@@ -93,11 +94,39 @@ def scenario_a_family_with_no_block_for_ranks_takes_fleets_group(world):
         assert_same(found, case.own_part(world, expected, found), family)
 
 
+@under_fleet()
 def scenario_another_group_is_refused(world):
-    start_fleet()
     alone = [pmd.new_group([rank]) for rank in range(world.size)][world.rank]
     with pytest.raises(ValueError, match=r"has its experts on ranks \[0, 1\] already"):
         pmd.compat.patch(make("qwen3_moe"), group=alone)
+
+
+HYBRID = {"sharding": "stage1", "split_param": True, "expert_model_parallel_size": 2}
+
+
+def scenario_the_trainers_own_expert_parallelism(world):
+    """Its sharding keeps the parameters in buffers of its own. The blocks for one rank have no
+    balancing loss."""
+    for family in ("qwen3_moe", "deepseek_v3", "qwen2_moe", "gpt_oss"):
+        whole = make(family, router_aux_loss_coef=0)
+        with under_fleet():
+            model = make(family, router_aux_loss_coef=0)
+            pmd.compat.patch(model, group=fleets_group())
+            assert_one_ranks_update(
+                world, model, whole, world.folder, family, main_grad=True, **HYBRID
+            )
+
+
+@under_fleet()
+def scenario_sharding_that_would_mix_experts_is_refused(world):
+    for options, message in (
+        ({"split_param": False}, "sharding without split_param"),
+        ({"expert_model_parallel_size": -1}, "needs an expert_model_parallel_size"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            pmd.compat.patch_trainer(
+                trainer_for(make("qwen3_moe"), world.folder, **HYBRID | options)
+            )
 
 
 test_on_ranks = on_ranks(__name__, case.TWO, f"{case.QUEUE}-fleet")
