@@ -39,14 +39,14 @@ def gradient_of(parameter: paddle.Tensor) -> paddle.Tensor | None:
 def make_gradients_contiguous(parameters: Sequence[paddle.Tensor]) -> None:
     """That of a weight which is used transposed is not, and fleet's reductions scramble it."""
     for parameter in parameters:
-        if (gradient := gradient_of(parameter)) is None or not gradient.is_dense():
+        gradient = gradient_of(parameter)
+        if gradient is None or not gradient.is_dense() or gradient.is_contiguous():
             continue
-        if gradient.is_contiguous():
-            continue
-        if gradient is getattr(parameter, "main_grad", None):
-            parameter.main_grad = gradient.contiguous()
+        contiguous = gradient.contiguous()
+        if getattr(parameter, "main_grad", None) is None:
+            parameter._copy_gradient_from(contiguous)
         else:
-            parameter._copy_gradient_from(gradient.contiguous())
+            parameter.main_grad = contiguous
 
 
 def is_hybrid_optimizer(optimizer: Any) -> bool:
