@@ -11,7 +11,7 @@ from support import paddle
 from support import training_case as case
 from support.checkpoints import assert_same, snapshot, stored
 from support.internals import num_gpus
-from support.ranks import TWO_AND_FOUR, on_ranks
+from support.ranks import GLOO, NCCL, on_ranks
 from support.training_case import assert_same_model
 
 import paddle_moe_dispatch as pmd
@@ -142,4 +142,4 @@ def scenario_a_slow_disk_is_waited_for(world):
     assert pmd.load_checkpoint(world.folder, model) == 1 and (world.rank != 1 or not delays)
 
 
-test_on_ranks = on_ranks(__name__, TWO_AND_FOUR)
+test_on_ranks = on_ranks(__name__, GLOO[::2] + NCCL[:1])

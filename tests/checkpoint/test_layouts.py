@@ -19,18 +19,22 @@ import paddle_moe_dispatch as pmd
 
 pytestmark = needs_fleet
 
-ON_EVERY_BACKEND = ["interleaved", "split_param_experts_2", "tensor", "sharding_experts_2"]
-ON_GLOO = ["pipeline", "split_param_sequence", "sharding_pipeline", "ep_degree_split_param", "data"]
+ON_NCCL = ["pipeline", "split_param_experts_2", "tensor"]  # few, as ranks may share one GPU
+ON_GLOO = [
+    *("interleaved", "split_param_experts_2", "tensor", "sharding_experts_2", "pipeline"),
+    *("split_param_sequence", "sharding_pipeline", "ep_degree_split_param", "data"),
+]
 ON_EIGHT = ["pipeline_tensor_data", "pipeline_sequence_data"]
 
 
-def four_blocks(layout):
-    """The model that an interleaved pipeline needs. Paddle 2's sharding V2 needs `main_grad`."""
-    main_grad = layout.split_param and case.IS_PADDLE_2
-    return dataclasses.replace(layout, blocks=4, micro_batches=4, main_grad=main_grad)
-
-
-WHOLE = four_blocks(ONE_RANK)
+def of_one_model(names):
+    """One rank's layout and these, all with the largest model that any of them needs."""
+    layouts = [ONE_RANK, *(LAYOUTS[one] for one in names if LAYOUTS[one].is_available)]
+    sizes = {key: max(getattr(one, key) for one in layouts) for key in ("blocks", "micro_batches")}
+    return [
+        dataclasses.replace(one, main_grad=one.split_param and case.IS_PADDLE_2, **sizes)
+        for one in layouts
+    ]
 
 
 def gathered(model):
@@ -38,9 +42,9 @@ def gathered(model):
 
 
 def scenario_each_step_in_another_layout_and_class(world):
-    names = ON_EIGHT if world.size == 8 else ON_EVERY_BACKEND + ON_GLOO * case.on_cpu()
-    layouts = [four_blocks(LAYOUTS[one]) for one in names if LAYOUTS[one].is_available]
-    unbroken, kinds = Run(WHOLE), itertools.cycle([pmd.MoELayer, pmd.FusedMoE, pmd.FusedMoE])
+    names = ON_EIGHT if world.size == 8 else ON_GLOO if case.on_cpu() else ON_NCCL
+    one_rank, *layouts = of_one_model(names)
+    unbroken, kinds = Run(one_rank), itertools.cycle([pmd.MoELayer, pmd.FusedMoE, pmd.FusedMoE])
     unbroken.train([0])
     pmd.save_checkpoint(world.folder / "0", unbroken.model, unbroken.optimizer, extra=1)
     gaps = []
@@ -59,7 +63,7 @@ def scenario_each_step_in_another_layout_and_class(world):
             weights = {k: v for k, v in stored(world.folder / str(step)).items() if "/" not in k}
             assert_same(gathered(run.model), weights)
             assert set(weights) == set(unbroken.values())
-    last = Run(WHOLE, pmd.MoELayer, seed=100)
+    last = Run(one_rank, pmd.MoELayer, seed=100)
     step = pmd.load_checkpoint(world.folder / str(len(layouts)), last.model, last.optimizer)
     for run in (last, unbroken):
         run.train([step])
@@ -148,16 +152,16 @@ def scenario_a_pipelines_shared_layer(world):
 
 
 def scenario_a_stage_with_no_experts_and_a_model_with_fewer_layers(world):
-    layout, kinds = four_blocks(LAYOUTS["pipeline"]), [None, None, pmd.FusedMoE, pmd.MoELayer]
-    whole = Run(WHOLE, kinds)
+    layout, kinds = LAYOUTS["pipeline"], [None, pmd.FusedMoE]
+    whole = Run(ONE_RANK, kinds)
     pmd.save_checkpoint(world.folder, whole.model)
     with started(layout):
         run = Run(layout, kinds, seed=100)
         pmd.load_checkpoint(world.folder, run.model)
         assert case.largest_difference(run, whole) == 0
-        fewer = Run(layout, [*kinds[:3], None], seed=100)
+        fewer = Run(layout, [None, None], seed=100)
         before = snapshot(fewer.bare)
-        with pytest.raises(ValueError, match=r"has 3\.moe\..*, which the model lacks"):
+        with pytest.raises(ValueError, match=r"has 1\.moe\..*, which the model lacks"):
             pmd.load_checkpoint(world.folder, fewer.model)
         assert_same(snapshot(fewer.bare), before)
 
