@@ -29,7 +29,8 @@ _DTYPE_NAMES = {
 }
 # The library maps a file, and every page that was read stays in the process until it is unmapped.
 # Mapping it again means parsing its header again, so a long header earns a longer stay.
-_MAPPED_BYTES, _MAPPED_BYTES_PER_KEY = 1 << 20, 1 << 12
+_MAPPED_PER_KEY = 1 << 12
+_LEAST_MAPPED = 1 << 20  # reading even a scalar maps the pages around it
 
 
 class Header(NamedTuple):
@@ -43,7 +44,7 @@ class TensorFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         self._file: Any = self._open()
-        self._mapped = 0
+        self._mapped, self._size = 0, self.path.stat().st_size
         self.metadata: dict[str, str] = self._file.metadata() or {}
         self.tensors: dict[str, Header] = {}
         for key in self._file.keys():  # noqa: SIM118 (it is no mapping)
@@ -68,8 +69,8 @@ class TensorFile:
             values: NDArray[Any] = file.get_tensor(key)
         else:
             values = file.get_slice(key)[tuple(map(_bounds, index, shape))].reshape(wanted)
-        self._mapped += values.nbytes
-        if self._mapped >= max(_MAPPED_BYTES, _MAPPED_BYTES_PER_KEY * len(self.tensors)):
+        self._mapped += max(values.nbytes, _LEAST_MAPPED)
+        if min(self._mapped, self._size) >= _MAPPED_PER_KEY * len(self.tensors):
             self.close()
         return values
 

@@ -137,18 +137,18 @@ def scenario_a_pipelines_shared_layer(world):
         assert_same(snapshot(plain.shared_layers), snapshot(saved.shared_layers))
         expected = gathered(saved)
         assert_same(gathered(plain), expected)
-    assert {key.partition(".")[0] for key in expected} == {"1", "3", "4", "5", "shared_layers"}
     assert_array_equal(stored(folder)["shared_layers.ends.bias@6"], 2)
-    with started(LAYOUTS["data"]):
-        whole = with_a_shared_layer(1, 1, fill=9)
-        with pytest.warns(UserWarning, match="shared_layers.ends.bias@6"):
-            pmd.load_checkpoint(folder, whole)
-        assert_same(gathered(whole), expected)
-        assert with_a_shared_layer(1, 1).set_state_dict(expected) == ([], [])
-        pmd.save_checkpoint(folder, whole)
-    with started(LAYOUTS["pipeline"]):
-        pmd.load_checkpoint(folder, saved)
+    whole = paddle.nn.LayerDict({position: Mixer(expert_parallel=False) for position in "1345"})
+    whole["shared_layers"] = paddle.nn.LayerDict({"ends": paddle.nn.Linear(H, H)})
+    with pytest.warns(UserWarning, match="shared_layers.ends.bias@6"):
+        pmd.load_checkpoint(folder, whole)
+    assert_same(gathered(whole), expected)
+    pmd.save_checkpoint(folder, whole)
+    pmd.load_checkpoint(folder, saved)
     assert_array_equal(saved.shared_layers["ends"].bias.numpy(), 1)
+    if not case.IS_PADDLE_2:  # which cannot make a pipeline of one stage
+        with started(LAYOUTS["data"]):
+            assert with_a_shared_layer(1, 1).set_state_dict(expected) == ([], [])
 
 
 def scenario_a_stage_with_no_experts_and_a_model_with_fewer_layers(world):

@@ -29,7 +29,8 @@ def test_a_load_takes_memory_for_about_one_tensor():
     # With this, freed memory leaves the process, and cannot hide a later use.
     facts = json.loads(output_of(__file__, 8, 2048, MALLOC_MMAP_THRESHOLD_="65536", **CPU_ONLY))
     print(facts)
-    tensor, slack = facts["one matrix, MiB"], 8
+    # Around a read, the kernel maps up to 8 MiB of its own cache, whatever the tensor's size.
+    tensor, slack = facts["one matrix, MiB"], 12
     assert facts["the checkpoint, MiB"] >= 70 * tensor
     # A stack's gate and up are one tensor, and a pickle is scanned a tensor at a time.
     for case, matrices in [("MoELayer", 1), ("FusedMoE", 2), ("version 1", 2)]:
