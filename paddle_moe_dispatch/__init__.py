@@ -13,6 +13,7 @@ from .dispatch.autograd import one_backward_pass
 from .dispatch.dispatcher import Dispatcher
 from .dispatch.handle import Dispatched
 from .dispatch.transports.peer_channel import PeerOptions
+from .moving.placements import rebalance
 from .nn.experts import SwiGLU
 from .nn.fused import FusedMoE
 from .nn.layer import MoELayer, moe_layers, set_aux_loss_scale
@@ -67,6 +68,7 @@ __all__ = [
     "permute",
     "permute_weights",
     "quantize",
+    "rebalance",
     "routemap_digest",
     "safe_gloo_groups",
     "save_checkpoint",

@@ -29,6 +29,7 @@ MAY_IMPORT = {
     "training": rf"{BASICS}|comm|{PUBLIC_SIDE}|nn\.layer|training",
     "checkpoint": rf"{BASICS}|comm|nn\.layer|training|checkpoint",
     "checkpoint.pretrained": r"_arguments|checkpoint\.(pretrained|tensor_files)",
+    "moving": rf"{BASICS}|comm|nn|training|checkpoint|moving",
     "compat": rf"{BASICS}|ops|comm\.(groups|collectives)|{PUBLIC_SIDE}|nn\.layer|training|compat",
 }
 

@@ -59,6 +59,18 @@ def replace_reduction(hybrid: Any, reduce: Callable[[list[paddle.Tensor]], None]
     hybrid._hybrid_sync_grad = reduce
 
 
+def run_after_steps(hybrid: Any, after: Callable[[], None]) -> None:
+    """Have each `step` and `minimize` of fleet's optimizer end with `after`."""
+
+    def both(name: str, *arguments: Any, **options: Any) -> Any:
+        result = getattr(type(hybrid), name)(hybrid, *arguments, **options)
+        after()
+        return result
+
+    for name in ("step", "minimize"):
+        setattr(hybrid, name, functools.partial(both, name))
+
+
 def users_clip(clip: Any) -> Any:
     """The clip inside those that fleet's optimizer has put around it."""
     inner = getattr(clip, "__dict__", {}).get("_clip")

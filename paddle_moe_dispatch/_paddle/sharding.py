@@ -47,6 +47,10 @@ def _is_v2(sharding: Any) -> bool:
     return isinstance(sharding, _classes()[1])
 
 
+def splits_parameters(optimizer: Any) -> bool:
+    return _is_v2(sharding_optimizer(optimizer))
+
+
 def sharding_optimizer(optimizer: Any) -> Any:
     """The one among an optimizer's wrappers, or None."""
     return next((one for one in wrappers(optimizer) if isinstance(one, _classes())), None)
@@ -96,15 +100,34 @@ class Resharded:
     Args:
         sharding: from `sharding_optimizer`.
         dense: the parameters to shard over fleet's sharding group.
-        others: the rest. A group may be this rank alone.
     """
 
-    def __init__(self, sharding: Any, dense: list[paddle.Tensor], others: Runs) -> None:
+    def __init__(self, sharding: Any, dense: list[paddle.Tensor]) -> None:
         self._sharding, self._dense = sharding, {id(one) for one in dense}
-        runs = [(sharding._hcg.get_sharding_parallel_group(), dense), *others]
-        arrange = _arrange_v2 if _is_v2(sharding) else _arrange_v1
-        arrange(sharding, [(group, parameters) for group, parameters in runs if parameters])
+        self._dense_run = sharding._hcg.get_sharding_parallel_group(), dense
+        self._owners: dict[str, int] = {}  # under V1
+        self._homes: list[tuple[paddle.Tensor, paddle.Tensor]] = []
+
+    def arrange(self, others: Runs) -> None:
+        """Shard the other parameters, each run over its group, which may be this rank alone.
+
+        When called again, it moves no shard of a parameter that is still there, except those that
+        are `sharded_with` one that has left.
+        """
+        sharding = self._sharding
+        runs = [run for run in (self._dense_run, *others) if run[1]]
+        if _is_v2(sharding):
+            _arrange_v2(sharding, runs)
+        else:
+            _arrange_v1(sharding, runs, self._owners)
         sharding._is_resharded, self._homes = True, _homes_of_gradients(sharding)
+
+    def sharded_with(self, parameters: Sequence[paddle.Tensor]) -> list[paddle.Tensor]:
+        """The others in the buffers of V2 that hold any of these."""
+        given = set(map(id, parameters))
+        buffers = self._sharding._comm_buffer_list if _is_v2(self._sharding) else []
+        touched = (one.params for one in buffers if not given.isdisjoint(map(id, one.params)))
+        return [one for members in touched for one in members if id(one) not in given]
 
     def reduce(self) -> None:
         """Give each rank the mean gradient of its shards, over the group that they are of."""
@@ -138,9 +161,9 @@ class Resharded:
                 paddle.distributed.all_reduce(shard, group=group)
 
 
-def _arrange_v1(sharding: Any, runs: Runs) -> None:
+def _arrange_v1(sharding: Any, runs: Runs, owners: dict[str, int]) -> None:
     """An optimizer of the same class for each group deals, reduces and broadcasts its run."""
-    parts, mine = [], []
+    parts, mine, is_first = [], [], "_is_resharded" not in vars(sharding)
     for group, parameters in runs:
         if group.nranks == 1:
             mine += parameters
@@ -148,6 +171,9 @@ def _arrange_v1(sharding: Any, runs: Runs) -> None:
         no_optimizer = SimpleNamespace(_parameter_list=parameters, _apply_optimize=_do_nothing)
         parts.append(type(sharding)(no_optimizer, _ShardingOver(group)))
         parts[-1]._is_resharded = True
+        if not is_first:
+            _keep_owners(parts[-1], owners)
+        owners |= parts[-1]._param2rank
         mine += parts[-1]._rank2params[group.rank]
 
     def reduce_gradients(*_: Any) -> None:
@@ -167,6 +193,17 @@ def _arrange_v1(sharding: Any, runs: Runs) -> None:
     sharding._set_inner_opt_attr("_param_groups", mine)
 
 
+def _keep_owners(part: Any, owners: dict[str, int]) -> None:
+    """Deal only the parameters that have no owner yet, the largest first."""
+    dealt: dict[int, list[paddle.Tensor]] = {rank: [] for rank in part._rank2params}
+    sizes = [0] * len(dealt)
+    for one in sorted(part._parameter_list, key=lambda p: (p.name not in owners, -int(p.size))):
+        rank = part._param2rank[one.name] = owners.get(one.name, sizes.index(min(sizes)))
+        dealt[rank].append(one)
+        sizes[rank] += int(one.size)
+    part._rank2params = dealt
+
+
 class _ShardingOver:
     """What a sharding optimizer asks of fleet's topology."""
 
@@ -178,15 +215,11 @@ class _ShardingOver:
 
 def _arrange_v2(sharding: Any, runs: Runs) -> None:
     """Paddle 3 has already kept the runs apart, by their `color`."""
-    if IS_PADDLE_2:
-        helper = importlib.import_module("paddle.distributed.fleet.utils.tensor_fusion_helper")
-        steps = hybrid_configs()["sharding_configs"].accumulate_steps
-        buffers = sharding._comm_buffer_list = []
-        for group, parameters in runs:
-            over = group if group.nranks > 1 else Group(0, -1, group.ranks)  # its rank would be -1
-            for some in helper.assign_group_by_size(parameters, _BUFFER_BYTES).values():
-                action = helper.HOOK_ACTION.REDUCE_SCATTER
-                buffers.append(helper.FusedCommBuffer(len(buffers), some, over, steps, action))
+    if "_is_resharded" in vars(sharding):
+        _renew_buffers(sharding, runs)
+    elif IS_PADDLE_2:
+        sharding._comm_buffer_list = []
+        _add_buffers(sharding, runs)
     wanted = {id(one): group.ranks for group, parameters in runs for one in parameters}
     for buffer in sharding._comm_buffer_list:
         if any(wanted[id(one)] != buffer._comm_group.ranks for one in buffer.params):
@@ -197,6 +230,53 @@ def _arrange_v2(sharding: Any, runs: Runs) -> None:
             )
         if buffer._comm_group.nranks == 1:  # on which collectives fail or warn
             buffer._comm_grads = buffer.scale_grads = buffer.sync_params = _do_nothing
+
+
+def _add_buffers(sharding: Any, runs: Runs) -> None:
+    helper = importlib.import_module("paddle.distributed.fleet.utils.tensor_fusion_helper")
+    configs, buffers = hybrid_configs()["sharding_configs"], sharding._comm_buffer_list
+    size, options = _BUFFER_BYTES, {}
+    if not IS_PADDLE_2:
+        size = configs.comm_buffer_size_MB * 2**20
+        options = {
+            "release_grads": sharding.sd_release_grads,
+            "use_reduce_avg": sharding.use_reduce_avg,
+            "free_grads_in_comm": configs.free_grads_in_comm,
+        }
+    for group, parameters in runs:
+        over = group if group.nranks > 1 else Group(0, -1, group.ranks)  # its rank would be -1
+        frozen = [one for one in parameters if one.stop_gradient]
+        for one in frozen:  # which a buffer holds only if they were frozen after it was made
+            one.stop_gradient = False
+        for some in helper.assign_group_by_size(parameters, size).values():
+            steps, action = configs.accumulate_steps, helper.HOOK_ACTION.REDUCE_SCATTER
+            buffers.append(
+                helper.FusedCommBuffer(len(buffers), some, over, steps, action, **options)
+            )
+        for one in frozen:
+            one.stop_gradient = True
+
+
+def _renew_buffers(sharding: Any, runs: Runs) -> None:
+    """Drop the buffers of parameters that have left, and make new ones for those that have none."""
+    present = set(map(id, sharding._parameter_list))
+    kept = [one for one in sharding._comm_buffer_list if present.issuperset(map(id, one.params))]
+    slices = {p.name: sharding._slice_params[p.name] for one in kept for p in one.params}
+    loose = [(group, [one for one in some if one.name not in slices]) for group, some in runs]
+    sharding._comm_buffer_list, sharding._slice_params = kept, slices
+    _add_buffers(sharding, [run for run in loose if run[1]])
+    for parameter in (one for _, some in loose for one in some):
+        sharding._create_slice_param(parameter)
+    mine = sharding._local_parameter_list = [slices[one.name] for one in sharding._parameter_list]
+    sharding._set_inner_opt_attr("_parameter_list", mine)
+    sharding._set_inner_opt_attr("_param_groups", mine)
+    if not IS_PADDLE_2:
+        sharding.param2bucket = {p.name: [one] for one in kept for p in one.params}
+        by_color = sharding._color_to_comm_buffer_list = {}
+        for buffer in kept:
+            color = getattr(buffer.params[0], "color", -1)
+            name = color.get("color", -1) if isinstance(color, dict) else color
+            by_color.setdefault(name, []).append(buffer)
 
 
 def _homes_of_gradients(sharding: Any) -> list[tuple[paddle.Tensor, paddle.Tensor]]:

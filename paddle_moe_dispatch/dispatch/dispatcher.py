@@ -123,8 +123,7 @@ class Dispatcher:
                 agreement.refuse(ranks, error)
             raise
         self.num_experts = self._placement.num_experts
-        self.placement: list[Any] = self._placement.as_list()
-        self.local_experts: list[int] = self._placement.experts_of(self.rank).tolist()
+        self._take(self._placement)
         self.name = ""
         self._ranks: AcrossRanks | None = None
         if peer_options:
@@ -351,6 +350,32 @@ class Dispatcher:
             yield
         except Exception as error:
             self._refuse(error, along_route=handle is not None)
+
+    def check_placement(self, placement: Sequence[Holders] | None) -> list[Any]:
+        """Raise unless `set_placement` would take this.
+
+        Args:
+            placement: as for the constructor.
+
+        Returns:
+            The same, in the form of the attribute `placement`.
+        """
+        return Placement(self.num_experts, self.num_ranks, placement).as_list()
+
+    def set_placement(self, placement: Sequence[Holders] | None) -> None:
+        """Send later dispatches by another placement. For a layer's Dispatcher, use `rebalance`.
+
+        Args:
+            placement: as for the constructor, and the same on every rank.
+        """
+        self._take(Placement(self.num_experts, self.num_ranks, placement))
+        if self._ranks and isinstance(self._ranks.transport, PeerTransport):
+            self._ranks.transport = self._ranks.transport.placed(self._placement)
+
+    def _take(self, placement: Placement) -> None:
+        self._placement = placement
+        self.placement: list[Any] = placement.as_list()
+        self.local_experts: list[int] = placement.experts_of(self.rank).tolist()
 
     def close(self) -> None:
         """Free the peer transport's memory. All ranks close together; exit does it too."""

@@ -12,7 +12,7 @@ from ..dispatch.handle import Dispatched
 from ..ops.permutation import unpermute
 from ..ops.route import routemap_digest
 from .gradients import attach
-from .seeds import Seeds, draw_later_from_here, own_seeds
+from .seeds import Seeds, draw_later_from_here, generators_kept, own_seeds
 
 
 class SwiGLU(paddle.nn.Layer):
@@ -43,12 +43,49 @@ class SwiGLU(paddle.nn.Layer):
         return self.down_proj(paddle.nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
+class _Recipe:
+    """The function that makes an expert. A pickle leaves it out, since it may be a lambda, and only
+    a layer on one rank can be pickled, whose experts never move."""
+
+    def __init__(self, make: Callable[[int], paddle.nn.Layer]) -> None:
+        self.make = make
+
+    def __deepcopy__(self, memo: object) -> _Recipe:
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return tuple, ()
+
+
 class ExpertsById(paddle.nn.LayerDict):
     """Experts under their global ids, so that a parameter's path is the same on any rank."""
 
-    def __init__(self, seeds: Seeds) -> None:
+    def __init__(self, seeds: Seeds, make_expert: Callable[[int], paddle.nn.Layer]) -> None:
         super().__init__()
-        self._seeds = seeds
+        self._seeds, self._recipe = seeds, _Recipe(make_expert)
+
+    def make(self, expert_id: int) -> paddle.nn.Layer:
+        """A new expert, from a seed of its own."""
+        with generators_kept():
+            self._seeds(expert_id)
+            expert = self._recipe.make(expert_id)
+            if not isinstance(expert, paddle.nn.Layer):
+                raise TypeError(
+                    f"experts({expert_id}) is of type {type(expert).__name__};"
+                    " expected a paddle.nn.Layer"
+                )
+            draw_later_from_here(expert.parameters())
+        return expert
+
+    def hold(self, expert_ids: Sequence[int]) -> None:
+        """Keep those of these experts that are here, make the others, and drop the rest."""
+        held = {str(e): self[str(e)] if str(e) in self else self.make(e) for e in expert_ids}
+        for key in held.keys() - self.keys() if not self.training else ():
+            for layer in held[key].sublayers(include_self=True):
+                layer.training = False  # `eval` would also switch the mode of the whole process
+        self.clear()
+        for key, expert in held.items():
+            self[key] = expert
 
     def apply(self, fn: Callable[[paddle.nn.Layer], None]) -> ExpertsById:
         """What `fn` draws for an expert comes from a seed of that expert's own."""
@@ -64,17 +101,8 @@ def make_experts(
     make_expert: Callable[[int], paddle.nn.Layer], expert_ids: Sequence[int]
 ) -> ExpertsById:
     with own_seeds() as seed_for:
-        experts = ExpertsById(seed_for)
-        for expert_id in expert_ids:
-            seed_for(expert_id)
-            expert = make_expert(expert_id)
-            if not isinstance(expert, paddle.nn.Layer):
-                raise TypeError(
-                    f"experts({expert_id}) is of type {type(expert).__name__};"
-                    " expected a paddle.nn.Layer"
-                )
-            draw_later_from_here(expert.parameters())
-            experts[str(expert_id)] = expert
+        experts = ExpertsById(seed_for, make_expert)
+        experts.hold(expert_ids)
     return experts
 
 

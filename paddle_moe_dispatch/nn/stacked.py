@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,10 +12,10 @@ from numpy.typing import NDArray
 
 from .._native.tensors import read
 from .._paddle import paddle, without_amp
-from .._paddle.layers import KeyAdapter, initialize, is_init_deferred
+from .._paddle.layers import KeyAdapter, deferred_init, initialize, is_init_deferred
 from .._paddle.tensors import row_view
 from ..ops.experts import ACTIVATIONS
-from .seeds import draw_later_from_here, own_seeds
+from .seeds import draw_later_from_here, generators_kept, own_seeds
 
 Part = tuple[Any, ...]
 """A NumPy index into a stacked parameter."""
@@ -38,24 +39,39 @@ class StackedExperts(KeyAdapter):
         first = ["gate_proj", "up_proj"][-ACTIVATIONS[activation] :]
         # For each matrix: the `Linear`s that lie side by side in it, and the shape of one.
         self._layout = {"gate_up": (first, hidden, inner), "down": (["down_proj"], inner, hidden)}
+        self._has_bias = has_bias
         with own_seeds() as seed_for:
-            for name, (linears, rows, columns) in self._layout.items():
-                self._add(name, [rows, len(linears) * columns], True)
-            for name, (linears, _, columns) in self._layout.items():
-                self._add(f"{name}_bias", [len(linears) * columns], has_bias)
+            self._add_stacks()
             if not is_init_deferred():
                 self._draw(seed_for, has_bias)
             elif self.expert_ids:
-                seed_for(self.expert_ids[0])
+                seed_for(self._number())
                 draw_later_from_here(self.parameters())
         self._seeds = seed_for
 
     def apply(self, fn: Callable[[paddle.nn.Layer], None]) -> StackedExperts:
-        """What `fn` draws comes from a seed of this rank's first expert."""
+        """What `fn` draws comes from a seed of this rank's set of experts."""
         with self._seeds.renewed() as seed_for:
-            seed_for(min(self.expert_ids, default=0))
+            seed_for(self._number())
             fn(self)
         return self
+
+    def _number(self) -> int:
+        """For a seed. The first id would not do, since ranks may hold copies of that expert."""
+        return zlib.crc32(repr(self.expert_ids).encode()) >> 2
+
+    def hold(self, expert_ids: Sequence[int]) -> None:
+        """If these are other experts, take new parameters for them, which have no memory yet."""
+        if list(expert_ids) != self.expert_ids:
+            self.expert_ids = list(expert_ids)
+            with generators_kept(), deferred_init():
+                self._add_stacks()
+
+    def _add_stacks(self) -> None:
+        for name, (linears, rows, columns) in self._layout.items():
+            self._add(name, [rows, len(linears) * columns], True)
+        for name, (linears, _, columns) in self._layout.items():
+            self._add(f"{name}_bias", [len(linears) * columns], self._has_bias)
 
     def _add(self, name: str, shape: list[int], is_wanted: bool) -> None:
         if not (is_wanted and self.expert_ids):

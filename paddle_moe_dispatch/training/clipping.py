@@ -10,9 +10,10 @@ from .. import _arguments as check
 from .._paddle import dtype_name, paddle
 from .._paddle.fleet import all_reduce_gradients, gradient_of, make_gradients_contiguous
 from .._paddle.optimizers import GlobalNormClip, Pairs
-from .._paddle.tensors import sum_of_squares
+from .._paddle.tensors import row_view, sum_of_squares
 from ..comm.groups import dist, world
 from . import marks
+from .expert_copies import copies_in, layers_beside
 from .gradients import count_copies, expert_runs, is_partial
 from .layout import Layout, current_layout
 
@@ -30,20 +31,33 @@ class ClipByTrueNorm(GlobalNormClip):
     Args:
         clip_norm: the largest norm.
         shares: each parameter's `share_of`, by its name, which sharding gives to its slices too.
+        counted: the runs of a gradient's elements that count, where some are of a later copy.
     """
 
-    def __init__(self, clip_norm: float, shares: Mapping[str, float]) -> None:
+    def __init__(
+        self,
+        clip_norm: float,
+        shares: Mapping[str, float],
+        counted: Mapping[str, Sequence[tuple[int, int]]],
+    ) -> None:
         super().__init__(clip_norm)
-        self._shares = shares
+        self._shares, self._counted = shares, counted
+
+    def _parts(self, name: str, grad: paddle.Tensor) -> list[paddle.Tensor]:
+        if name not in self._counted:
+            return [grad]
+        flat = grad.reshape([-1])
+        return [row_view(flat, *run) for run in self._counted[name]]
 
     def clip(self, params_grads: Pairs) -> Pairs:
         pairs = [(parameter, grad) for parameter, grad in params_grads if grad is not None]
         with paddle.no_grad():
             dense_share = 1 / len(current_layout().stage_ranks)  # for a parameter added since
             terms = [
-                (_power_sum(grad, 2), self._shares.get(parameter.name, dense_share))
+                (_power_sum(part, 2), self._shares.get(parameter.name, dense_share))
                 for parameter, grad in pairs
                 if getattr(parameter, "need_clip", True)
+                for part in self._parts(parameter.name, grad)
             ]
             scale = self.clip_norm / _norm_over_world(terms, 2).clip(min=self.clip_norm)
             scale_in = functools.cache(scale.astype)
@@ -90,10 +104,14 @@ def clip_grad_norm_(
         parameters = parameters.parameters()
     given = [parameters] if isinstance(parameters, paddle.Tensor) else list(parameters)
     trained = [one for one in given if not check.tensor(one, "a parameter").stop_gradient]
+    if any(getattr(one, "has_moved", False) for one in given):
+        raise ValueError("parameters has an expert's that rebalance has moved; list them again")
     layout = current_layout()
     with paddle.no_grad():
         make_gradients_contiguous(trained)
         factors = _average_copies(trained, layout)
+        for layer in copies_in(layers_beside(given), set(map(id, trained))):
+            layer.gather_gradients()
         pairs = [(one, grad) for one in trained if (grad := gradient_of(one)) is not None]
         terms = []
         for parameter, grad in pairs:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -15,8 +14,9 @@ from .._paddle import is_capturing, paddle
 from .._paddle.tensors import elements, has_values
 from ..comm.agreement import on_every_rank
 from ..comm.groups import Group, dist, world
-from ..nn.layer import MoELayer
+from ..nn.layer import MoELayer, moe_layers
 from . import groups, marks
+from .expert_copies import LayerCopies, has_copies
 from .layout import current_layout
 
 Named = Iterable[tuple[str, paddle.Tensor]]
@@ -43,13 +43,14 @@ def check_copies(model: paddle.nn.Layer, tolerance: float = _TOLERANCE) -> None:
         >>> pmd.check_copies(pmd.MoELayer(8, 16, 4, 2))
     """
     allowed = check.number(tolerance, "tolerance", allow_zero=True)
-    if drift := _find_drift(groups.unwrap_model(model).named_parameters(), allowed):
+    parameters = groups.unwrap_model(model).named_parameters()
+    if drift := _find_drift(parameters, moe_layers(model), allowed):
         raise RuntimeError(drift)
 
 
 class DriftWatch:
-    """Compares the routers' copies before the first step, and ever more rarely after it. Whatever
-    parts the copies of one dense parameter parts those of all."""
+    """Compares the copies of routers and of experts before the first step, and ever more rarely
+    after it. Whatever parts the copies of one dense parameter parts those of all."""
 
     def __init__(self, layers: Mapping[str, MoELayer]) -> None:
         self._layers, self._steps, self._has_warned = layers, 0, False
@@ -65,12 +66,12 @@ class DriftWatch:
             if isinstance(layer.router, paddle.nn.Layer)
             for pair in layer.router.named_parameters(f"{path}.router".lstrip("."))
         ]
-        if drift := _find_drift(routers, _TOLERANCE):
+        if drift := _find_drift(routers, self._layers, _TOLERANCE):
             self._has_warned = True
             warnings.warn(f"after {done} steps, {drift}", RuntimeWarning, stacklevel=2)
 
 
-def _find_drift(parameters: Named, tolerance: float) -> str | None:
+def _find_drift(parameters: Named, layers: Mapping[str, MoELayer], tolerance: float) -> str | None:
     """The worst difference in the job, in words."""
     names, figures = [], []
     with paddle.no_grad():
@@ -81,7 +82,13 @@ def _find_drift(parameters: Named, tolerance: float) -> str | None:
             first = mine.clone()
             dist.broadcast(first, group.ranks[0], group)
             names.append((name, group.ranks[0]))
-            figures.append(paddle.stack([(mine - first).abs().max(), first.abs().max()]))
+            figures.append(_gap_and_size(mine, first))
+        for path, layer in layers.items():
+            for expert, source, mine, first in (
+                LayerCopies(layer).beside_first() if has_copies(layer) else ()
+            ):
+                names.append((f"{path}.experts.{expert}".lstrip("."), source))
+                figures.append(_gap_and_size(mine, first).astype("float32"))
     found = [
         (float(gap), name, groups.world_rank(), source)
         for (name, source), (gap, size) in zip(names, read(paddle.stack(figures)) if names else [])
@@ -96,6 +103,10 @@ def _find_drift(parameters: Named, tolerance: float) -> str | None:
         f" {gap:.2g}. Clip by ClipGradByGlobalNorm or pmd.clip_grad_norm_, not by Paddle's"
         " clip_grad_norm_, and wrap the model in DataParallel or fleet.distributed_model."
     )
+
+
+def _gap_and_size(mine: paddle.Tensor, first: paddle.Tensor) -> paddle.Tensor:
+    return paddle.stack([(mine - first).abs().max(), first.abs().max()])
 
 
 def _holders(parameter: paddle.Tensor) -> Group | None:
@@ -129,12 +140,14 @@ def _checksum(spans: Sequence[tuple[paddle.Tensor, int, int]]) -> int:
     return total
 
 
-def warn_of_repeats(path: str, by_rank: Sequence[Sequence[Any]]) -> bool:
+def warn_of_repeats(path: str, by_rank: Sequence[Mapping[int, int]]) -> bool:
     """Warn if a group's ranks drew the same experts. Clones of one block are alike within a rank
     too, and get no warning."""
-    found = [one for own in by_rank for one in own]
+    found = list({e: one for own in by_rank for e, one in own.items()}.values())
     distinct = len(set(found))
-    if is_repeated := 1 < distinct < len(found) and all(len(set(o)) == len(o) for o in by_rank):
+    if is_repeated := 1 < distinct < len(found) and all(
+        len(set(o.values())) == len(o) for o in by_rank
+    ):
         warnings.warn(
             f"the layer at {path!r} has only {distinct} distinct experts of {len(found)}: ranks"
             " that share a seed gave theirs the same values. Initialise them by model.apply, or"

@@ -13,7 +13,9 @@ from .._paddle import paddle
 from .._paddle.fleet import all_reduce_gradients, gradient_of, make_gradients_contiguous
 from .._paddle.sharding import Resharded, sharding_optimizer, whole_parameters
 from ..comm.groups import Group
+from ..nn.layer import MoELayer
 from . import marks
+from .expert_copies import copies_in, fill_missing_gradient
 from .layout import Layout, size_of
 
 
@@ -32,9 +34,7 @@ class ExpertRun:
     def fill_missing_gradients(self) -> None:
         """Replicas must sum the same list, even if an expert left a parameter unused on one."""
         for parameter in self.trained if self.replicas.nranks > 1 else []:
-            if gradient_of(parameter) is None:
-                with paddle.set_grad_enabled(True):
-                    parameter.clone().backward(paddle.zeros_like(parameter))
+            fill_missing_gradient(parameter)
 
 
 def expert_runs(parameters: Iterable[paddle.Tensor], layout: Layout) -> list[ExpertRun]:
@@ -74,23 +74,27 @@ def scale_gradients(parameters: Sequence[paddle.Tensor], factor: float) -> None:
 
 
 class Reduction:
-    """What must come before each step of an optimizer. Making one shards the experts' state over
-    their replicas, if the optimizer shards."""
+    """What must come before each step of an optimizer, once `arrange` has been called."""
 
-    def __init__(self, optimizer: Any, experts: Sequence[paddle.Tensor], layout: Layout) -> None:
-        self._layout, self._shards = layout, None
-        parameters = whole_parameters(optimizer)
-        self._dense = [one for one in parameters if not marks.is_expert(one)]
+    def __init__(self, optimizer: Any, layout: Layout) -> None:
+        self._optimizer, self._layout = optimizer, layout
+        self._dense = [one for one in whole_parameters(optimizer) if not marks.is_expert(one)]
+        sharding = sharding_optimizer(optimizer)
+        self.shards = None if sharding is None else Resharded(sharding, self._dense)
+
+    def arrange(self, experts: Sequence[paddle.Tensor], layers: Iterable[MoELayer]) -> None:
+        """This shards the experts' state over their replicas, if the optimizer shards."""
         # With no more than data parallelism, one optimizer sees to the whole model's experts.
-        self._runs = expert_runs(parameters if layout.is_hybrid else experts, layout)
-        if (sharding := sharding_optimizer(optimizer)) is not None:
-            others = [(run.replicas, run.parameters) for run in self._runs]
-            self._shards = Resharded(sharding, self._dense, others)
+        served = whole_parameters(self._optimizer) if self._layout.is_hybrid else experts
+        self._runs = expert_runs(served, self._layout)
+        self.copies = copies_in(layers, set(map(id, served)))
+        if self.shards:
+            self.shards.arrange([(run.replicas, run.parameters) for run in self._runs])
 
     def copies_after(self, parameter: paddle.Tensor) -> int:
         """How many ranks of the stage give their optimizer each element of its gradient."""
         copies = count_copies(parameter, self._layout)
-        if not self._shards:
+        if not self.shards:
             return copies
         return 1 if marks.is_expert(parameter) else copies // size_of(self._layout.sharding)
 
@@ -100,18 +104,20 @@ class Reduction:
             make_gradients_contiguous(self._dense if layout.is_hybrid else [])
             if layout.tensor and (partial := list(filter(is_partial, self._dense))):
                 all_reduce_gradients(partial, layout.tensor, divisor=1)
+            for layer in self.copies:
+                layer.sum_gradients()
             for run in self._runs:
                 run.fill_missing_gradients()
                 make_gradients_contiguous(run.parameters)
-                if self._shards or run.replicas.nranks == 1:  # sharding takes their mean
+                if self.shards or run.replicas.nranks == 1:  # sharding takes their mean
                     scale_gradients(run.trained, run.replicas.nranks / run.divisor)
                 elif run.trained:
                     all_reduce_gradients(run.trained, run.replicas, run.divisor)
-            if self._shards:
-                self._shards.reduce()
+            if self.shards:
+                self.shards.reduce()
             if not (layout.is_hybrid and layout.data):  # `DataParallel` has averaged the rest
                 return
-            if self._shards:
-                self._shards.average_dense(layout.data)
+            if self.shards:
+                self.shards.average_dense(layout.data)
             elif self._dense:
                 all_reduce_gradients(self._dense, layout.data, layout.data.nranks)

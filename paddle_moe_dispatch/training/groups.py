@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from .._arguments import integer
@@ -92,10 +93,18 @@ def replicas_of(group: Group, given: Group | None) -> Group | None:
     return copy_by_reference(found)
 
 
+def has_copies(placement: Sequence[Any]) -> bool:
+    """For one in the form of `Dispatcher.placement`."""
+    return any(isinstance(one, list) for one in placement)
+
+
 def mark_layer(layer: Any) -> None:
     """Give a whole layer's tensors the marks that Paddle's wrappers, and ours, go by."""
     if layer.group:
         mark_experts(layer.experts, layer.replica_group)
+        if has_copies(layer.dispatcher.placement):
+            refusals.guard_copies()
+        marks.mark_loose_copies(layer, has_copies(layer.dispatcher.placement))
     if world_size() > 1:
         refusals.guard_group_sharding()
         mark = marks.LayerMark(bool(layer.group), layer.replica_group, layer.sequence_parallel)

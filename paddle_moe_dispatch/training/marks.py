@@ -33,6 +33,12 @@ def layer_mark(parameter: paddle.Tensor) -> LayerMark:
     return getattr(parameter, "moe_layer_mark", None) or LayerMark()
 
 
+def mark_loose_copies(layer: paddle.nn.Layer, are_loose: bool) -> None:
+    """Whether the layer has copies of experts whose gradients nothing sums."""
+    for parameter in layer.parameters():
+        parameter.has_loose_copies = are_loose
+
+
 def mark_experts(experts: paddle.nn.Layer, replica_group: Group | None) -> None:
     """Give spread experts the marks that PaddleFormers gives its own."""
     # Fleet copies an `expert` over its own replica group, which need not be this layer's.

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._paddle import fleet, paddle
 from .._paddle.optimizers import OptimizerWrapper, replace_clips, wrappers
-from .._paddle.sharding import whole_parameters
 from ..comm.agreement import on_every_rank
 from ..comm.groups import dist, world
 from ..nn.layer import MoELayer, moe_layers
-from . import copies, groups, marks, refusals
-from .clipping import ClipByTrueNorm, share_of
-from .gradients import Reduction
+from . import copies, expert_copies, groups, marks, refusals, step
+from .clipping import ClipByTrueNorm
 from .layout import Layout, current_layout
 
 _model_numbers = itertools.count(1)  # two models may have layers at the same paths
@@ -24,12 +22,12 @@ _model_numbers = itertools.count(1)  # two models may have layers at the same pa
 def distributed_optimizer(optimizer: Any, model: paddle.nn.Layer) -> Any:
     """Give every parameter the update that it would get on one rank, from the same global batch.
 
-    Before each step this sums an expert's gradients over its replicas and scales them, and keeps
-    fleet's reductions and sharding to the ranks that hold the same expert. `ClipGradByGlobalNorm`
-    then counts every parameter once, and all ranks skip the same steps under a `GradScaler`. It
-    also copies each expert from its first replica to the others, now, and names each layer by its
-    path, so that ranks that call different layers raise. Every rank must call it, before loading
-    the optimizer's state.
+    Before each step this sums an expert's gradients over its copies and replicas, scales them, and
+    keeps fleet's reductions and sharding to the ranks that hold the same expert.
+    `ClipGradByGlobalNorm` then counts every parameter once, and all ranks skip the same steps under
+    a `GradScaler`. It also copies each expert from its first holder to the others, now, and names
+    each layer by its path, so that ranks that call different layers raise. Every rank must call it,
+    before loading the optimizer's state.
 
     Args:
         optimizer: one of Paddle's, bare or from `fleet.distributed_optimizer`. A pipeline, tensor
@@ -73,30 +71,26 @@ def distributed_optimizer(optimizer: Any, model: paddle.nn.Layer) -> Any:
     number = next(_model_numbers)
     for path, layer in spread.items():
         layer.dispatcher.name = f"{path} in model {number}".lstrip()
+    for layer_copies in expert_copies.copies_in(spread.values()):
+        layer_copies.make_equal()
     _copy_to_replicas(experts, spread)
     fleet.mark_shared_parameters(model)
-    reduction, watch = Reduction(optimizer, experts, layout), copies.DriftWatch(layers)
-    shares = {
-        one.name: share_of(one, reduction.copies_after(one)) for one in whole_parameters(optimizer)
-    }
+    preparation = step.Preparation(optimizer, model, layout, number)
 
     def true_clip(clip: Any) -> Any:
         own = fleet.users_clip(clip)
-        is_global = isinstance(own, paddle.nn.ClipGradByGlobalNorm)
-        return ClipByTrueNorm(own.clip_norm, shares) if is_global else clip
-
-    def prepare(*_: Any) -> None:
-        watch.before_step()
-        reduction.run()
-        _share_overflow(OptimizerWrapper(bare))
+        if not isinstance(own, paddle.nn.ClipGradByGlobalNorm):
+            return clip
+        return ClipByTrueNorm(own.clip_norm, preparation.shares, preparation.counted)
 
     replace_clips(bare, true_clip)
-    if not layout.is_hybrid:
-        return ExpertParallelOptimizer(optimizer, prepare)
-    # Fleet's pipeline takes no other class, and its optimizer has reductions to be replaced.
-    fleet.replace_reduction(optimizer, prepare)
-    optimizer.serves_experts = True
-    return optimizer
+    if layout.is_hybrid:
+        # Fleet's pipeline takes no other class, and its optimizer has reductions to be replaced.
+        fleet.replace_reduction(optimizer, preparation)
+        fleet.run_after_steps(optimizer, preparation.finish)
+        optimizer.preparation = preparation
+        return optimizer
+    return ExpertParallelOptimizer(optimizer, preparation)
 
 
 def unwrap_optimizer(optimizer: Any) -> paddle.optimizer.Optimizer:
@@ -115,7 +109,7 @@ def unwrap_optimizer(optimizer: Any) -> paddle.optimizer.Optimizer:
 
 
 def _check_optimizer(optimizer: Any) -> None:
-    if any(getattr(one, "serves_experts", False) for one in wrappers(optimizer)):
+    if step.preparation_of(optimizer):
         raise ValueError("the optimizer is already from distributed_optimizer")
     if problem := refusals.obstacle(optimizer):
         raise ValueError(problem)
@@ -124,7 +118,8 @@ def _check_optimizer(optimizer: Any) -> None:
 def _check_and_describe(
     optimizer: Any, layers: Mapping[str, MoELayer], experts: Sequence[paddle.Tensor], layout: Layout
 ) -> dict[str, Any]:
-    """For each layer: this rank's first replica, its experts' ids, and their fingerprints."""
+    """For each layer: this rank's first replica, its experts' ids, their fingerprints, and the
+    summary of its copies."""
     _check_optimizer(optimizer)
     total = len(layout.stage_ranks)
     for path, layer in layers.items():
@@ -136,6 +131,9 @@ def _check_and_describe(
                 f" ranks, so it needs a replica_group of {total // size}. Take its group from"
                 " expert_groups."
             )
+        step.require_equal_updates(optimizer, path, layer, layer.dispatcher.placement)
+        if groups.has_copies(layer.dispatcher.placement):
+            expert_copies.require_values(path, layer)
     for parameter in experts:
         marks.replicas(parameter)
         if layout.tensor and not marks.layer_mark(parameter).is_spread:
@@ -148,6 +146,7 @@ def _check_and_describe(
             layer.replica_group.ranks[0],
             list(map(int, layer.dispatcher.local_experts)),
             copies.fingerprints(layer),
+            expert_copies.summary(layer),
         )
         for path, layer in layers.items()
     }
@@ -156,16 +155,17 @@ def _check_and_describe(
 def _compare_ranks(table: Sequence[Any], layers: Mapping[str, MoELayer]) -> None:
     rows = [row or {} for row in table]
     for rank, row in enumerate(rows):
-        for path, (first, ids, _) in row.items():
+        for path, (first, ids, *_) in row.items():
             if (others := rows[first].get(path, (first, ids))[1]) != ids:
                 raise ValueError(
                     f"ranks {first} and {rank} are replicas for the layer at {path!r}, but hold"
                     f" the experts {others} and {ids}. Give them the same placement."
                 )
+    expert_copies.require_alike([{path: one[3] for path, one in row.items()} for row in rows])
     for path, layer in layers.items():
         ranks = layer.group.ranks if layer.group else []
-        by_rank = [rows[rank][path][2] for rank in ranks if path in rows[rank]]
-        if copies.warn_of_repeats(path, by_rank):
+        held = [rows[rank][path][1:3] for rank in ranks if path in rows[rank]]
+        if copies.warn_of_repeats(path, [dict(zip(*one)) for one in held]):
             return
 
 
@@ -190,28 +190,21 @@ def _copy_to_replicas(experts: Sequence[paddle.Tensor], layers: Mapping[str, MoE
             dist.broadcast(tensor.detach(), group.ranks[0], group)
 
 
-def _share_overflow(optimizer: OptimizerWrapper) -> None:
-    """A `GradScaler` sees only this rank's gradients, and all ranks must skip the same steps."""
-    if (found := optimizer.found_inf) is not None:
-        here = found if isinstance(found, paddle.Tensor) else paddle.to_tensor([bool(found)])
-        anywhere = here.astype("int32")
-        dist.all_reduce(anywhere)
-        optimizer.found_inf = anywhere.astype("bool")
-
-
 class ExpertParallelOptimizer(OptimizerWrapper):
     """Passes everything on to the optimizer, and prepares the gradients before its step."""
 
-    serves_experts = True
-
-    def __init__(self, optimizer: Any, prepare: Callable[[], None]) -> None:
+    def __init__(self, optimizer: Any, preparation: step.Preparation) -> None:
         super().__init__(optimizer)
-        self._prepare = prepare
+        self.preparation = preparation
 
     def step(self) -> Any:
-        self._prepare()
-        return super().step()
+        self.preparation()
+        result = super().step()
+        self.preparation.finish()
+        return result
 
     def minimize(self, *arguments: Any, **options: Any) -> Any:
-        self._prepare()
-        return super().minimize(*arguments, **options)
+        self.preparation()
+        result = super().minimize(*arguments, **options)
+        self.preparation.finish()
+        return result

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 
-from .._paddle import fleet, paddle, sharding
+from .._paddle import fleet, membership, paddle, sharding
 from ..comm.groups import Group
 from . import marks
 from .layout import current_layout
@@ -76,11 +76,24 @@ def guard_group_sharding() -> None:
     fleet.check_before_group_sharding(_check_group_sharding)
 
 
+def guard_copies() -> None:
+    membership.check_before_update(_check_copies_are_summed)
+
+
+def _check_copies_are_summed(parameters: Sequence[paddle.Tensor]) -> None:
+    if any(getattr(one, "has_loose_copies", False) for one in parameters):
+        raise ValueError(
+            "a layer's placement has copies of experts, and this optimizer would train each on its"
+            " own share of the tokens. Use optimizer = pmd.distributed_optimizer(optimizer, model)"
+        )
+
+
 def _spread_marks(parameters: Sequence[paddle.Tensor]) -> list[marks.LayerMark]:
     return [mark for mark in map(marks.layer_mark, parameters) if mark.is_spread]
 
 
 def _check_data_parallel_reduction(parameters: Sequence[paddle.Tensor], averages: bool) -> None:
+    _check_copies_are_summed(parameters)
     layout = current_layout()
     if not (layout.is_hybrid and (spread := _spread_marks(parameters))):
         return

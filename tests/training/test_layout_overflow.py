@@ -1,26 +1,18 @@
 """Under a `GradScaler`, all ranks of any layout skip the same steps."""
 
-import contextlib
 import functools
 import math
-from unittest import mock
 
 from support import layout_case as case
 from support import paddle
 from support.layout_case import LAYOUTS, ONE_RANK, Run
 from support.ranks import GLOO, NCCL, on_ranks
+from support.scalers import grad_scaler, scalers_stay_on
 from support.training_case import needs_fleet
 
 import paddle_moe_dispatch as pmd
 
 pytestmark = needs_fleet
-
-
-def grad_scaler():
-    """On the CPU it would turn itself off, though its kernels run there in float32."""
-    on_a_gpu = mock.patch("paddle.amp.grad_scaler._dygraph_tracer")
-    with on_a_gpu if case.on_cpu() else contextlib.nullcontext():
-        return paddle.amp.GradScaler(init_loss_scaling=256.0, decr_every_n_nan_or_inf=1)
 
 
 def in_float16(run):
@@ -35,10 +27,7 @@ def in_float16(run):
     return run
 
 
-# A scaler also turns itself off unless the latest `auto_cast` was to float16.
-@mock.patch("paddle.amp.grad_scaler.amp_global_state", lambda: mock.Mock(amp_dtype="float16"))
-# Paddle 2.6 prints `float(scale)`, which a recent NumPy refuses for a shape of [1].
-@mock.patch.object(paddle.Tensor, "__float__", lambda one: float(one.item()))
+@scalers_stay_on()
 def scenario_an_overflow_in_one_expert_makes_every_rank_skip(world):
     options = {"kind": pmd.MoELayer, "make_optimizer": case.sgd, "shared_gate": False}
     whole = in_float16(Run(ONE_RANK, scaler=grad_scaler(), **options))

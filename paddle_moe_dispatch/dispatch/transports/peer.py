@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
@@ -26,15 +27,24 @@ class PeerTransport:
     bytes_sent = None
 
     def __init__(self, group: Group | None, placement: Placement, options: PeerOptions) -> None:
-        self._channel, self._placement = connect(group, placement, options), placement
+        self._channel = connect(group, placement, options)
         self._rank = group.rank if group else 0
-        self._num_local = len(placement.experts_of(self._rank))
-        # Made now, since a CUDA graph cannot capture a copy from the host.
-        self._homes = placement.homes(self._channel.place)
+        self.take(placement)
         tokens = np.arange(placement.num_ranks * self._channel.options.max_tokens, dtype=np.int32)
         self._each_token = tuple(
             upload(one, self._channel.place) for one in (tokens[:, None], tokens)
         )
+
+    def take(self, placement: Placement) -> None:
+        self._placement, self._num_local = placement, len(placement.experts_of(self._rank))
+        # Made now, since a CUDA graph cannot capture a copy from the host.
+        self._homes = placement.homes(self._channel.place)
+
+    def placed(self, placement: Placement) -> PeerTransport:
+        """One on the same channel. This one stays as it is, for copies of its Dispatcher."""
+        other = copy.copy(self)
+        other.take(placement)
+        return other
 
     @property
     def place(self) -> Any:

@@ -1,0 +1,1 @@
+"""Moves experts between ranks, in the middle of training."""
