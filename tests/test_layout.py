@@ -30,7 +30,8 @@ MAY_IMPORT = {
     "checkpoint": rf"{BASICS}|comm|nn\.layer|training|checkpoint",
     "checkpoint.pretrained": r"_arguments|checkpoint\.(pretrained|tensor_files)",
     "moving": rf"{BASICS}|comm|nn|training|checkpoint|moving",
-    "compat": rf"{BASICS}|ops|comm\.(groups|collectives)|{PUBLIC_SIDE}|nn\.layer|training|compat",
+    "compat": rf"{BASICS}|ops|comm\.(groups|collectives)|{PUBLIC_SIDE}"
+    r"|nn\.(layer|overlap)|training|compat",
 }
 
 

@@ -1,13 +1,23 @@
 """What `patch` puts into a block, on every place, without PaddleFormers."""
 
 import copy
+import itertools
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 from support import paddle
 from support.arrays import tensor
-from support.formers_blocks import BLOCKS, MLP, DeepseekV3MoE, H, Qwen3MoeSparseMoeBlock
+from support.formers_blocks import (
+    BLOCKS,
+    MLP,
+    DeepseekV3MoE,
+    H,
+    Qwen3MoeSparseMoeBlock,
+    route,
+    weighted_sum,
+)
 from support.formers_case import (
     assert_same,
     fill,
@@ -130,6 +140,20 @@ def test_bfloat16(device, rng, kind):
     compare(original, patched, values, 3e-2)
 
 
+def check_float8_dispatch(kind, rng, **options):
+    """The experts get rounded tokens, and the router the exact ones."""
+    original, patched = (one.mlp for one in pair(kind, float8_dispatch=True, **options))
+    x = tensor(rng.normal(size=[9, H]).astype("float32"))
+    rounded = pmd.dequantize(pmd.quantize(x), "float32")
+    expected = weighted_sum([one(rounded) for one in original.experts], route(original.gate(x))[2])
+    assert_same({"out": wide(patched(x))}, {"out": wide(expected)}, kind.__name__)
+
+
+@pytest.mark.parametrize("kind", LISTED)
+def test_float8_dispatch(device, rng, kind):
+    check_float8_dispatch(kind, rng)
+
+
 def test_the_peer_transport(gpu, rng):
     for kind in LISTED:
         original, patched = pair(kind, transport="peer", max_tokens=16)
@@ -194,6 +218,7 @@ def test_mistakes_are_named():
     model = model_of(DeepseekV3MoE)
     for options, kind, message in (
         ({"capacity": 3}, TypeError, "patch has no option capacity"),
+        ({"overlap_chunks": 0}, ValueError, "overlap_chunks is 0"),
         ({"transport": "nccl"}, ValueError, "transport"),
         ({"group": 2}, TypeError, "group is of type int"),
         ({"replica_group": pmd.new_group([0])}, ValueError, "replica_group has no effect"),
@@ -225,9 +250,29 @@ def scenario_spread_experts(world):
         assert all(one.no_sync for one in patched.mlp.experts.parameters())
 
 
-def scenario_idle_ranks(world):
+def scenario_overlapped_chunks(world):
+    """Rank 0 has fewer tokens than chunks."""
+    for kind in BLOCKS[:3]:
+        original, patched = pair(kind, group=paddle.distributed.get_group(), overlap_chunks=3)
+        values = world.rng.normal(size=[world.size, 20, H])[world.rank, : 2 + 5 * world.rank]
+        dispatcher = patched.mlp.mixer.dispatcher
+        with mock.patch.object(
+            dispatcher, "dispatch_async", wraps=dispatcher.dispatch_async
+        ) as spy:
+            found = results_of(patched, values)
+        expected = sum_experts(results_of(original, values))
+        assert_same(found, own_part(world, expected, found), kind.__name__)
+        assert spy.call_count == 3
+
+
+def scenario_float8_dispatch(world):
     for kind in LISTED:
-        original, patched = pair(kind, group=paddle.distributed.get_group())
+        check_float8_dispatch(kind, world.rng, group=paddle.distributed.get_group())
+
+
+def scenario_idle_ranks(world):
+    for kind, chunks in itertools.product(LISTED, [1, 2]):
+        original, patched = pair(kind, group=paddle.distributed.get_group(), overlap_chunks=chunks)
         for model in (original, patched):
             model.mlp.gate.weight.set_value(np.tile(np.float32([0.2, 0.1, 0, 0]), (H, 1)))
         values = np.abs(world.rng.normal(size=[world.size, 5, H])[world.rank])

@@ -115,6 +115,30 @@ def test_other_spellings_of_a_config(tmp_path, case, config, without):
     assert_computes(load(changed(case, tmp_path, config, None, without), 1, dtype="float32"), case)
 
 
+@pytest.mark.parametrize(
+    ("case", "key"),
+    [
+        ("transformers4/glm4_moe", "n_shared_experts"),
+        ("transformers4/qwen2_moe", "shared_expert_intermediate_size"),
+    ],
+)
+def test_a_shared_expert_of_no_width(tmp_path, case, key):
+    """Transformers still saves its matrices, with no elements, and Qwen2's gate."""
+
+    def narrow(arrays):
+        for name, values in under(BLOCK, arrays).items():
+            if ".shared_expert" in name and "_proj" in name:
+                arrays[name] = values[:, :0] if "down" in name else values[:0]
+
+    layer, whole = load(changed(case, tmp_path, {key: 0}, narrow), 1), load(CASES / case, 1)
+    assert_same_arrays(layer.to_pretrained(), under(BLOCK, stored_in(tmp_path)))
+    whole.shared_experts.down_proj.weight.detach().zero_()
+    x = paddle.randn([5, 12])
+    np.testing.assert_array_equal(array(layer(x)), array(whole(x)))
+    with pytest.raises(ValueError, match=r"shared_experts?\.down_proj.* has no use for"):
+        load(CASES / case, 1, config={key: 0})
+
+
 def test_a_family_of_ones_own(tmp_path, monkeypatch):
     def rename(arrays):
         for name in list(arrays):

@@ -122,6 +122,7 @@ def test_a_weight_that_float16_cannot_hold(tmp_path):
         (2, ValueError, "the model has no layer 2"),
         ("layers.1.mlp", ValueError, f"the model has no layers.1.mlp. The MoE blocks are: {BLOCK}"),
         ("model.layers.1", ValueError, "has experts, but no gate.weight of its own"),
+        ("", ValueError, "prefix is ''"),
         (-1, ValueError, "prefix is -1"),
         (1.0, TypeError, "prefix is of type float"),
         (True, TypeError, "prefix is of type bool"),
@@ -137,6 +138,7 @@ def test_a_prefix(prefix, error, message):
     [
         ({"dtype": "int8"}, ValueError, "dtype is 'int8'"),
         ({"config": "config.json"}, TypeError, "config is of type str"),
+        ({"config": {"norm_top_k": 0}}, ValueError, "config has 'norm_top_k'.* norm_topk_prob"),
         ({"num_experts": 4}, ValueError, "num_experts is 4, which does not fit"),
         ({"selection_bias": True}, ValueError, "selection_bias is True, which does not fit"),
         ({"activation": "gelu"}, ValueError, "activation is 'gelu', which does not fit"),

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ... import _arguments as check
 from . import names
-from .config import Config, family_of, layer_arguments, text_config
+from .config import Config, family_of, layer_arguments, require_known, text_config
 from .encodings import Encodings, Weight
 from .families import spellings
 from .folder import ModelFolder
@@ -32,6 +32,7 @@ class Origin(NamedTuple):
     asked_as: str | int
     links: Sequence[Link]
     dtypes: Mapping[str, str]  # by the links' names
+    unused: Mapping[str, NDArray[Any]]  # what is stored of a shared expert of no width
 
     def name_for(self, prefix: str | int | None) -> str:
         if prefix is None or (prefix := checked_prefix(prefix)) == self.asked_as:
@@ -54,7 +55,8 @@ class Origin(NamedTuple):
                 target = stored.T if link.is_transposed else stored
                 for theirs, ours in link.columns:
                     _copy(target[..., theirs], _cast(values[..., ours], stored.dtype, link.name))
-        return {name: arrays[name] for name in self.dtypes}
+        unused = {name: one.astype(dtype or one.dtype) for name, one in self.unused.items()}
+        return {name: arrays[name] for name in self.dtypes} | unused
 
 
 class PublishedBlock:
@@ -69,6 +71,7 @@ class PublishedBlock:
         folder, asked_as = ModelFolder(path), checked_prefix(prefix)
         config = text_config(folder.config, changes)
         family = family_of(config)
+        require_known(changes, text_config(folder.config, {}), family)
         self.arguments = arguments = layer_arguments(config, family)
         encodings = Encodings(folder, config)
         block = names.find_block(folder.files, family, asked_as)
@@ -85,7 +88,14 @@ class PublishedBlock:
             name: encodings.find(f"{block}.{name}", shape)
             for name, shape in {link.name: link.shape for link in links}.items()
         }
-        if spare := stored.difference(*(one.tensors for one in self._weights.values())):
+        spare = stored.difference(*(one.tensors for one in self._weights.values()))
+        unused = {
+            name.removeprefix(f"{block}."): folder.read(name)
+            for name in sorted(spare)
+            if 0 in folder.header(name).shape or name == f"{block}.{family.shared_gate}.weight"
+            if not arguments.get("shared_intermediate_size")
+        }
+        if spare := spare - {f"{block}.{name}" for name in unused}:
             raise ValueError(
                 f"the model has {min(spare)}, which a {config['model_type']} block of this"
                 " config.json has no use for"
@@ -96,7 +106,7 @@ class PublishedBlock:
             links = [*outer, *names.stacked_links(family, arguments)]
         dtypes = {name: one.dtype for name, one in self._weights.items()}
         written = {link.name: dtypes.get(link.name) or _DEQUANTIZED for link in links}
-        self.origin = Origin(block, asked_as, links, written)
+        self.origin = Origin(block, asked_as, links, written, unused)
 
     def dtypes(self, dtype: str | None) -> dict[str, str]:
         """For each of the layer's keys, given the dtype that was asked for.
@@ -130,7 +140,9 @@ class PublishedBlock:
 
 def checked_prefix(prefix: Any) -> str | int:
     if isinstance(prefix, str):
-        return prefix.rstrip(".")
+        if not (name := prefix.rstrip(".")):
+            raise ValueError(f"prefix is {prefix!r}; expected a block's name or a layer's index")
+        return name
     if not hasattr(prefix, "__index__"):
         raise TypeError(
             f"prefix is of type {type(prefix).__name__}; expected a block's name or a layer's index"

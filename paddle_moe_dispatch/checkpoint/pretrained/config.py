@@ -60,6 +60,19 @@ def family_of(config: Config) -> ModelFamily:
     return family
 
 
+def require_known(changes: Config, stored: Config, family: ModelFamily) -> None:
+    """A misspelt key would change nothing."""
+    read = ["model_type", "quantization_config", *family.choices]
+    read += [
+        key for keys in {**SIZE_KEYS, **family.config_keys}.values() for key in spellings(keys)
+    ]
+    for key in changes:
+        if key not in stored and key not in read:
+            raise ValueError(
+                f"config has {key!r}, which config.json lacks; this family reads {', '.join(read)}"
+            )
+
+
 def layer_arguments(config: Config, family: ModelFamily) -> dict[str, Any]:
     """`FusedMoE`'s arguments for a block of this model."""
     arguments = {"renormalize": True, **family.options}
@@ -80,6 +93,8 @@ def layer_arguments(config: Config, family: ModelFamily) -> dict[str, Any]:
         arguments |= choices[value]
     if count := arguments.pop("num_shared_experts", 0):
         arguments["shared_intermediate_size"] = count * arguments["intermediate_size"]
+    if not arguments.get("shared_intermediate_size"):
+        arguments.pop("shared_gate", None)
     return arguments
 
 

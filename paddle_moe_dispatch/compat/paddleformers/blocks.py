@@ -17,7 +17,10 @@ from .experts import count_experts, is_listed, keep_only, require_plain
 from .families import FAMILIES, Family
 from .mixer import Mixer
 
-_DISPATCHER_OPTIONS = ("transport", "ranks_per_node", "always_check", *PEER_OPTIONS)
+_OPTIONS = (
+    *("transport", "overlap_chunks", "ranks_per_node", "float8_dispatch", "always_check"),
+    *PEER_OPTIONS,
+)
 
 
 class _Plan(NamedTuple):
@@ -46,7 +49,8 @@ def patch(
             frees the others' experts. None keeps the model's layout: all experts on this rank, or
             PaddleFormers' own expert parallelism.
         replica_group: the ranks that hold this rank's experts too, as for `MoELayer`.
-        options: `Dispatcher`'s `transport`, `ranks_per_node`, `always_check` and peer options.
+        options: the layers' options for the exchange: `transport` and its peer options,
+            `overlap_chunks`, `ranks_per_node`, `float8_dispatch` and `always_check`.
 
     Returns:
         How many blocks it changed. Those that are patched already do not count.
@@ -56,7 +60,7 @@ def patch(
         >>> pmd.compat.patch(paddle.nn.Linear(4, 4))  # a dense model
         0
     """
-    check.known_options(options, _DISPATCHER_OPTIONS, "patch")
+    check.known_options(options, _OPTIONS, "patch")
     if replica_group is not None and group is None:
         raise ValueError("replica_group has no effect without a group")
     bare = groups.unwrap_model(model)
@@ -111,8 +115,10 @@ def _plan(
     if wanted and not is_listed(experts) and getattr(block, "fd_fallback", False):
         # `save_pretrained` would take the ranks' slices for those of tensor parallelism.
         raise ValueError(f"{path} has fd_fallback, whose stacked experts cannot be spread")
+    options = dict(options)
+    chunks = check.integer(options.pop("overlap_chunks", 1), "overlap_chunks", 1, 64)
     dispatcher = Dispatcher(count_experts(experts), own or wanted or this_rank_alone(), **options)
-    dispatcher.name = path
+    dispatcher.name, dispatcher.num_parts = path, chunks
     if is_listed(experts):
         held = [index for index, one in enumerate(experts) if one is not None]
         expected = dispatcher.local_experts if own else list(range(len(experts)))

@@ -8,6 +8,8 @@ from typing import Any
 from ..._paddle import amp_dtype, dtype_name, paddle
 from ..._paddle.tracing import eager_only
 from ...dispatch.dispatcher import Dispatcher
+from ...dispatch.handle import Dispatched
+from ...nn.overlap import Work, mix_in_chunks
 from ...ops.experts import expert_mlp, expert_rows, grouped_matmul
 from ...ops.shapes import cast, reshape, shape_of, zeros_after
 from .experts import Matrices, matrices_of
@@ -47,16 +49,31 @@ class Mixer:
         matrices = matrices_of(self.experts, self.path)
         rows = self._for_products(reshape(x, [-1, x.shape[-1]]), matrices)
         weights = cast(weights, paddle.float64 if x.dtype == paddle.float64 else paddle.float32)
-        if self.dispatcher.num_ranks == 1 and matrices.activate is None:
+        dispatcher = self.dispatcher
+        if dispatcher.num_ranks == 1 and not (matrices.activate or dispatcher.float8_dispatch):
             out = _fused(expert_mlp, matrices, rows, expert_idx, weights)
         else:
-            self._has_met = True
-            sent = self.dispatcher.dispatch(rows, expert_idx, weights)
-            with self.dispatcher.guard(sent.handle):
-                y = _run_experts(matrices, sent.tokens, sent.expert_offsets)
-            out = self.dispatcher.combine(cast(y, rows.dtype), sent.handle)
-            sent.check()  # the peer transport raises only when asked
+            out = self._exchange(matrices, rows, expert_idx, weights)
         return reshape(cast(out, x.dtype), shape_of(x))
+
+    def _exchange(self, matrices: Matrices, *routed: paddle.Tensor) -> paddle.Tensor:
+        """It ends by asking for errors, since the peer transport raises only then."""
+
+        def run(sent: Dispatched) -> paddle.Tensor:
+            return cast(_run_experts(matrices, sent.tokens, sent.expert_offsets), routed[0].dtype)
+
+        dispatcher, self._has_met = self.dispatcher, True
+        if dispatcher.num_ranks > 1 and dispatcher.num_parts > 1:
+            work = Work(lambda rows: rows, run, shared=None, is_weighted=True, limit={})
+            out, _, read_counts = mix_in_chunks(dispatcher, work, *routed)
+            read_counts()
+            return out
+        sent = dispatcher.dispatch(*routed)
+        with dispatcher.guard(sent.handle):
+            y = run(sent)
+        out = dispatcher.combine(y, sent.handle)
+        sent.check()
+        return out
 
     def _for_products(self, rows: paddle.Tensor, matrices: Matrices) -> paddle.Tensor:
         """The rows in the products' dtype. A wrong one raises while other ranks can hear of it."""
