@@ -282,8 +282,9 @@ def scenario_idle_ranks(world):
 
 def scenario_distributed_optimizer_makes_one_ranks_update(world):
     group, _ = pmd.expert_groups(2)
-    for kind in BLOCKS[:3]:
+    for kind, is_copy in itertools.product(BLOCKS[:3], [False, True]):
         original, patched = pair(kind, group=group)
+        patched = copy.deepcopy(patched) if is_copy else patched
         values = world.rng.normal(size=[world.size, 6, H]).astype("float32")
         for model, x in ((original, values), (patched, values[world.rank])):
             clip = paddle.nn.ClipGradByGlobalNorm(0.1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,8 @@ from ...ops.experts import expert_mlp, expert_rows, grouped_matmul
 from ...ops.shapes import cast, reshape, shape_of, zeros_after
 from .experts import Matrices, matrices_of
 
+_MARKS = ("no_sync", "is_moe_param", "expert", "color", "moe_layer_mark", "is_expert_slice")
+
 
 class Mixer:
     """Gives each token the weighted sum of its experts. It is no layer, and holds no tensor."""
@@ -21,6 +24,15 @@ class Mixer:
     def __init__(self, experts: paddle.nn.Layer, path: str, dispatcher: Dispatcher) -> None:
         self.experts, self.path, self.dispatcher = experts, path, dispatcher
         self._has_met = False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Mixer:
+        """Paddle's copy of a parameter leaves out the marks that tell a spread expert's."""
+        twin = memo[id(self)] = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        for parameter in self.experts.parameters():
+            marks = {name: one for name, one in vars(parameter).items() if name in _MARKS}
+            vars(copy.deepcopy(parameter, memo)).update(marks)
+        return twin
 
     def run_block(self, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """Run a block's `forward`. An error before the exchange, as in the router, raises on the
