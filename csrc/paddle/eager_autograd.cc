@@ -52,6 +52,10 @@ class EagerUtils {
   static void SetOutRankWithSlot(AutogradMeta* meta, size_t slot);
 };
 
+// Paddle 3.3 casts a leaf's gradient to the dtype that its node remembers, and each operator calls
+// this to renew that after a cast in place. Earlier versions do neither, and leave this null.
+__attribute__((weak)) void CheckGradNodeAccumulation(const paddle::Tensor& input);
+
 }  // namespace egr
 #pragma GCC visibility pop
 
@@ -127,7 +131,10 @@ void Record(Step step, const std::vector<PyObject*>& results) {
   const auto work = std::make_shared<Work>(
       Work{std::move(step.backward), step.inputs.size(), step.has_hidden_inputs});
   const std::shared_ptr<egr::GradNodeBase> node = std::make_shared<Node>(work, results.size());
-  for (size_t i = 0; i < step.inputs.size(); ++i) node->SetGradOutMeta(step.inputs[i], i);
+  for (size_t i = 0; i < step.inputs.size(); ++i) {
+    if (egr::CheckGradNodeAccumulation) egr::CheckGradNodeAccumulation(step.inputs[i]);
+    node->SetGradOutMeta(step.inputs[i], i);
+  }
   for (size_t i = 0; i < results.size(); ++i) {
     Tensor& result = TensorOf(results[i]);
     egr::AutogradMeta* meta = egr::EagerUtils::autograd_meta(&result);
