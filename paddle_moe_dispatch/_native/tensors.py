@@ -106,7 +106,7 @@ def dense(values: Sequence[Any]) -> list[Any]:
     place = place_for([one for one in values if isinstance(one, paddle.Tensor)])
 
     def one_dense(value: Any) -> Any:
-        if not isinstance(value, paddle.Tensor) or not value.is_dense():
+        if not isinstance(value, paddle.Tensor) or not value.is_dense() or 0 in value.shape:
             return value
         if value.stop_gradient:
             return readable(value, place)

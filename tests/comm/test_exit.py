@@ -22,6 +22,8 @@ options = {"transport": "peer", "max_tokens": 4} if sys.argv[2] == "peer" else {
 dispatcher = pmd.Dispatcher(2, **options)
 sent = dispatcher.dispatch(paddle.ones([2, 3]), paddle.to_tensor([0, 1]))
 assert dispatcher.combine(sent.tokens, sent.handle).tolist() == [[1] * 3] * 2
+dispatcher.combine_async(sent.tokens, sent.handle).wait()
+pending = dispatcher.combine_async(sent.tokens, sent.handle)  # and never waited for
 deadline = time.monotonic() + 20
 while not (is_first or options) and os.path.exists(flag) and time.monotonic() < deadline:
     time.sleep(0.01)

@@ -1,5 +1,6 @@
 """`transport="peer"`: what it does and the other transports do not."""
 
+import gc
 import time
 from types import SimpleNamespace
 from unittest import mock
@@ -257,6 +258,7 @@ def scenario_a_failed_connection_frees_the_inbox(world):
 
 def scenario_steps_hold_their_memory(world):
     case, marks = Case(peer(world)), []
+    gc.collect()  # what earlier scenarios left
     for step in range(60):
         sent = case.dispatcher.dispatch(*inputs_of(case, grad=True))
         backward(case.dispatcher.combine(sent.tokens, sent.handle), case.xs[world.rank])

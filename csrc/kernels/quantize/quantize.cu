@@ -15,46 +15,35 @@ namespace {
 
 constexpr int kLaneColumns = 16;
 constexpr int kLanesPerScale = kColumnsPerScale / kLaneColumns;
-constexpr int kPartColumns = kWarpSize * kLaneColumns;  // a chunk has one or two such parts
+constexpr int kChunkColumns = kWarpSize * kLaneColumns;
 constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarpSize;
 
-struct Tuning {
-  int parts;
-  int wave_bytes_per_sm;
-  int early_waves;
-
-  // With few rows to a token, a warp needs two parts for its bytes to outlast its instructions.
-  static Tuning For(int top_k) { return {top_k <= 2 ? 2 : 1, 48 << 10, 2}; }
-};
-
 // Brings the tokens into L2 a wave at a time, since DRAM loses bandwidth each time it switches
-// between reads and writes. The first waves are fetched while the digest runs and DRAM is idle.
-// After those, the first thread blocks of each wave fetch the next one, a piece each.
+// between reads and writes. The first wave is fetched while the digest runs and DRAM is idle.
+// After that, the first thread blocks of each wave fetch the next one, a piece each.
 struct ReadAhead {
-  static constexpr int kBlocksPerPiece = 8;
+  static constexpr int kBlocksPerPiece = 8, kWaveBytesPerSm = 48 << 10;
 
   uint32_t wave_pieces;  // 0 turns it off
-  uint32_t early_pieces;
   uint32_t piece_bytes;
   int64_t total_bytes;
 
-  static ReadAhead Of(Tuning tuning, int num_sms, int64_t num_tokens, int64_t token_bytes,
-                      uint32_t chunks) {
+  static ReadAhead Of(int num_sms, int64_t num_tokens, int64_t token_bytes, uint32_t chunks) {
     const uint32_t piece_bytes = RoundUp(token_bytes * kWarps * kBlocksPerPiece / chunks, 16);
-    const uint32_t wave_pieces = CeilDiv(num_sms * tuning.wave_bytes_per_sm, piece_bytes);
-    return {wave_pieces, tuning.early_waves * wave_pieces, piece_bytes, num_tokens * token_bytes};
+    const uint32_t wave_pieces = CeilDiv(num_sms * kWaveBytesPerSm, piece_bytes);
+    return {wave_pieces, piece_bytes, num_tokens * token_bytes};
   }
 
   __device__ void Early(const void* tokens) const {
-    if (threadIdx.x == 0 && blockIdx.x < early_pieces) Fetch(tokens, blockIdx.x);
+    if (threadIdx.x == 0 && blockIdx.x < wave_pieces) Fetch(tokens, blockIdx.x);
   }
   __device__ void Next(const void* tokens) const {
     if (threadIdx.x != 0 || wave_pieces == 0) return;
     const uint32_t wave = blockIdx.x / (wave_pieces * kBlocksPerPiece);
     const uint32_t in_wave = blockIdx.x - wave * wave_pieces * kBlocksPerPiece;
     const uint32_t piece = (wave + 1) * wave_pieces + in_wave;
-    if (in_wave < wave_pieces && piece >= early_pieces) Fetch(tokens, piece);
+    if (in_wave < wave_pieces && piece >= wave_pieces) Fetch(tokens, piece);
   }
 
  private:
@@ -253,25 +242,18 @@ __device__ __forceinline__ void CopySide(const Plane& side, const Targets<kGener
   }
 }
 
-template <typename T, int kParts, bool kAligned, bool kGeneral>
+template <typename T, bool kAligned, bool kGeneral>
 __device__ __forceinline__ void QuantizeTask(const QuantizeArgs& args, const RowMap& map,
                                              const Layout& layout, PaddingShare padding,
                                              WarpTask task) {
   const uint32_t token = task.token, lane = threadIdx.x % kWarpSize;
   const auto hidden = Size<kGeneral>(args.hidden);
-  const auto first = Size<kGeneral>(task.chunk) * kParts * kPartColumns + lane * kLaneColumns;
+  const auto first = Size<kGeneral>(task.chunk) * kChunkColumns + lane * kLaneColumns;
   const Targets<kGeneral> targets(map, padding, token, lane);
   const T* from = static_cast<const T*>(args.x.data) + (uint64_t{token} * hidden + first);
-  int counts[kParts];
-  Pack<T, kLaneColumns> packs[kParts];
-#pragma unroll
-  for (int p = 0; p < kParts; ++p) {
-    const auto column = first + p * kPartColumns;
-    const int most = kAligned ? kLaneColumns : Min<int64_t>(hidden - column, kLaneColumns);
-    counts[p] = column < hidden ? most : 0;
-    packs[p] =
-        LoadColumns<T, kAligned>(from + p * kPartColumns, targets.HasToken() ? counts[p] : 0);
-  }
+  const int most = kAligned ? kLaneColumns : Min<int64_t>(hidden - first, kLaneColumns);
+  const int count = first < hidden ? most : 0;
+  const auto pack = LoadColumns<T, kAligned>(from, targets.HasToken() ? count : 0);
   if (!kGeneral) layout.ahead.Next(args.x.data);
   if (task.chunk == layout.row_chunks) {
 #pragma unroll
@@ -279,38 +261,30 @@ __device__ __forceinline__ void QuantizeTask(const QuantizeArgs& args, const Row
     return;
   }
 
-  Quantized parts[kParts];
-#pragma unroll
-  for (int p = 0; p < kParts; ++p) parts[p] = Quantized::Of(packs[p], args.power_of_two);
+  Quantized part = Quantized::Of(pack, args.power_of_two);
   char* const first_code = args.rows.data + first;
   char* const first_scale = args.scales.data + first / kColumnsPerScale * sizeof(float);
   const auto store = [&](int row, int) {
     char* codes = first_code + targets.OffsetOf(row, args.rows.stride);
     auto* scales =
         reinterpret_cast<float*>(first_scale + targets.OffsetOf(row, args.scales.stride));
-#pragma unroll
-    for (int p = 0; p < kParts; ++p) {
-      parts[p].template StoreCodes<kAligned>(codes + p * kPartColumns, counts[p]);
-      // Not a streaming store: the line should stay in L2 until other warps have filled it.
-      if (counts[p] > 0 && lane % kLanesPerScale == 0) {
-        scales[p * kPartColumns / kColumnsPerScale] = parts[p].scale;
-      }
-    }
+    part.template StoreCodes<kAligned>(codes, count);
+    // Not a streaming store: the line should stay in L2 until other warps have filled it.
+    if (count > 0 && lane % kLanesPerScale == 0) *scales = part.scale;
   };
   targets.ForEachOfToken(store);
-#pragma unroll
-  for (Quantized& part : parts) part = {};
+  part = {};
   targets.ForEachOfPadding(store);
 }
 
-template <typename T, int kParts>
+template <typename T>
 __global__ void __launch_bounds__(kThreads) QuantizeKernel(QuantizeArgs args, Layout layout) {
   const WarpTask task = layout.tasks.At(blockIdx.x * kWarps + threadIdx.x / kWarpSize);
   if (Size<false>(task.token) >= Size<false>(layout.padding.workers)) return;
   layout.ahead.Early(args.x.data);
   WaitForPriorKernel();
   ReleaseNextKernel();
-  QuantizeTask<T, kParts, true, false>(args, args.map, layout, layout.padding, task);
+  QuantizeTask<T, true, false>(args, args.map, layout, layout.padding, task);
 }
 
 template <typename T, bool kAligned>
@@ -320,26 +294,26 @@ __global__ void __launch_bounds__(kMaxLoopingThreads, 2)
   const RowMap map = args.map.InUse();
   const auto padding = PaddingShare::Among(map.num_tokens, map);
   layout.tasks.ForEach(padding.workers, [&](WarpTask task) {
-    QuantizeTask<T, 1, kAligned, true>(args, map, layout, padding, task);
+    QuantizeTask<T, kAligned, true>(args, map, layout, padding, task);
   });
 }
 
-Layout LayoutOf(const QuantizeArgs& args, int parts) {
-  const uint32_t row_chunks = CeilDiv(args.hidden, parts * kPartColumns);
+Layout LayoutOf(const QuantizeArgs& args) {
+  const uint32_t row_chunks = CeilDiv(args.hidden, kChunkColumns);
   const bool has_sides = args.sides[0].bytes > 0 || args.sides[1].bytes > 0;
   return {row_chunks, WarpTasks::Of(row_chunks + has_sides),
           PaddingShare::Among(args.map.num_tokens, args.map)};
 }
 
 template <typename T>
-void LaunchFast(const CudaContext& ctx, const QuantizeArgs& args, Tuning tuning) {
-  Layout layout = LayoutOf(args, tuning.parts);
+void LaunchFast(const CudaContext& ctx, const QuantizeArgs& args) {
+  Layout layout = LayoutOf(args);
   if (const GpuTraits gpu = TraitsOf(ctx); gpu.hopper) {
-    layout.ahead = ReadAhead::Of(tuning, gpu.num_sms, args.map.num_tokens, args.hidden * sizeof(T),
+    layout.ahead = ReadAhead::Of(gpu.num_sms, args.map.num_tokens, args.hidden * sizeof(T),
                                  layout.tasks.chunks);
   }
   const Grid grid{CeilDiv(layout.padding.workers * layout.tasks.chunks, kWarps), kThreads};
-  Launch(ctx, tuning.parts == 2 ? QuantizeKernel<T, 2> : QuantizeKernel<T, 1>, grid, args, layout);
+  Launch(ctx, QuantizeKernel<T>, grid, args, layout);
 }
 
 }  // namespace
@@ -347,7 +321,7 @@ void LaunchFast(const CudaContext& ctx, const QuantizeArgs& args, Tuning tuning)
 void Quantize(const CudaContext& ctx, const QuantizeArgs& args) {
   const RowMap& map = args.map;
   if (map.num_rows == 0) return;
-  const Layout layout = LayoutOf(args, 1);
+  const Layout layout = LayoutOf(args);
   const bool is_aligned =
       CommonAlignment(args.x.data, args.hidden, args.rows.data, args.rows.stride) == 16;
   const bool fits_32_bits =
@@ -356,7 +330,7 @@ void Quantize(const CudaContext& ctx, const QuantizeArgs& args) {
   VisitFloat(args.x.type, [&](auto element) {
     using T = decltype(element);
     if (is_aligned && fits_32_bits && !map.peer && map.top_k <= kWarpSize) {
-      return LaunchFast<T>(ctx, args, Tuning::For(map.top_k));
+      return LaunchFast<T>(ctx, args);
     }
     Launch(ctx, is_aligned ? GeneralQuantizeKernel<T, true> : GeneralQuantizeKernel<T, false>,
            layout.tasks.LoopingGrid(ctx, layout.padding.workers), args, layout);
