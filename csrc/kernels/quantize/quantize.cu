@@ -43,7 +43,7 @@ struct ReadAhead {
     const uint32_t wave = blockIdx.x / (wave_pieces * kBlocksPerPiece);
     const uint32_t in_wave = blockIdx.x - wave * wave_pieces * kBlocksPerPiece;
     const uint32_t piece = (wave + 1) * wave_pieces + in_wave;
-    if (in_wave < wave_pieces && piece >= wave_pieces) Fetch(tokens, piece);
+    if (in_wave < wave_pieces) Fetch(tokens, piece);
   }
 
  private:
