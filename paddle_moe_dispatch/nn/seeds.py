@@ -20,15 +20,34 @@ class Seeds:
         paddle.seed(self.first + expert_id)
 
     @contextmanager
-    def renewed(self) -> Iterator[Seeds]:
-        """Seeds for drawing the experts again. They follow Paddle's generators, which stay as they
-        are, since the caller may draw nothing."""
+    def renewed(self) -> Iterator[Callable[[int], None]]:
+        """Seeds for drawing the experts again, which follow Paddle's generators. Those advance by
+        one draw if the caller has drawn for its last expert, and otherwise stay as they are."""
+        if not paddle.in_dynamic_mode():
+            with generators_kept():
+                yield self
+            return
         with generators_kept():
-            yield Seeds(self.first + _draw_seed() if paddle.in_dynamic_mode() else self.first)
+            seeds, untouched = Seeds(self.first + _draw_seed()), _peek()
+
+            def seed_for(expert_id: int) -> None:
+                nonlocal untouched
+                seeds(expert_id)
+                untouched = _peek()
+
+            yield seed_for
+            has_drawn = _peek() != untouched
+        if has_drawn:  # or a copy of this layer, and the next call, would get the same values
+            _draw_seed()
 
 
 def _draw_seed() -> int:
     return int(paddle.randint(1, 2**30, [1], "int64").item())
+
+
+def _peek() -> int:
+    with generators_kept():
+        return _draw_seed()
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Ranks that share a seed do not share experts, however late those get their values."""
 
+import copy
 import warnings
 
 import numpy as np
@@ -77,6 +78,18 @@ def scenario_apply_follows_the_seed_and_draws_nothing_itself(world):
     model.apply(seen.append)
     assert_array_equal(paddle.rand([4]).numpy(), expected)
     assert sorted(map(id, seen)) == sorted(map(id, model.sublayers(include_self=True)))
+
+
+def scenario_apply_draws_afresh_for_each_copy_of_a_layer_and_each_call(world):
+    for kind in (pmd.MoELayer, pmd.FusedMoE):
+        layer = kind(H, 4, E, 2)
+        model = paddle.nn.Sequential(layer, copy.deepcopy(layer)).apply(draw_own)
+        assert count_distinct(model) == 2 * E
+        before = values_of(layer)["experts.0.up_proj.weight"].copy()
+        first, second = (
+            values_of(layer.apply(draw_own))["experts.0.up_proj.weight"].copy() for _ in range(2)
+        )
+        assert (first != before).all() and (second != first).all()
 
 
 def scenario_repeats_get_a_warning_and_clones_do_not(world):
