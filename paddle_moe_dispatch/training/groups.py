@@ -109,6 +109,8 @@ def mark_layer(layer: Any) -> None:
         refusals.guard_group_sharding()
         mark = marks.LayerMark(bool(layer.group), layer.replica_group, layer.sequence_parallel)
         marks.mark_parameters(layer, mark)
+        for stack in layer.experts.parameters(include_sublayers=False) if layer.group else []:
+            stack.is_spread_stack = True
 
 
 def mark_experts(

@@ -15,6 +15,13 @@ _RECIPE = "optimizer = pmd.distributed_optimizer(fleet.distributed_optimizer(opt
 
 def obstacle(optimizer: object) -> str | None:
     """What keeps `distributed_optimizer` from being right, if anything, and what to change."""
+    has_stack = any(hasattr(one, "is_spread_stack") for one in sharding.whole_parameters(optimizer))
+    if has_stack and (rule := membership.rule_for_whole_tensors(optimizer)):
+        return (
+            f"{rule} goes by the norm of a whole tensor, and a FusedMoE stacks only this rank's"
+            " experts, so updates would depend on the placement. Use MoELayer, or another optimizer"
+            " or clip."
+        )
     if fleet.topology() is None:
         return None
     layout, configs = current_layout(), fleet.hybrid_configs()

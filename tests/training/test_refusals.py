@@ -67,6 +67,22 @@ def scenario_fleets_optimizer_alone(world):
             run.train(range(1))
 
 
+def scenario_each_parameters_own_norm_on_stacked_experts(world):
+    def lamb(parameters, _):
+        return paddle.optimizer.Lamb(parameters=parameters)
+
+    def by_norm(parameters, _):
+        return case.sgd(parameters, paddle.nn.ClipGradByNorm(1.0))
+
+    for name, make in (("Lamb", lamb), ("ClipGradByNorm", by_norm)):
+        for layout in (LAYOUTS["data"], LAYOUTS["sharding_experts_2"]):
+            with case.started(layout):
+                options = {"make_optimizer": make, "placement": [0] * 8}  # rank 1 has no stack
+                with pytest.raises(ValueError, match=f"{name} goes by the norm .* Use MoELayer"):
+                    Run(layout, [pmd.FusedMoE], **options)
+                Run(layout, [pmd.MoELayer], **options)
+
+
 def scenario_a_group_across_stages(world):
     early, everyone = pmd.MoELayer(4, 4, 4, 2), paddle.distributed.get_group()
     with case.started(LAYOUTS["pipeline"]):
