@@ -142,9 +142,8 @@ def run_experts(
     idle = [one for expert, size in zip(experts, sizes) if not size for one in expert.parameters()]
     num_rows, width = tokens.shape
     if not busy:
-        filler = zeros([max(num_rows, 1), width], tokens.dtype, tokens.place)
         with without_amp():
-            return attach(filler, idle, 0.0)[:num_rows]
+            return attach(zeros([num_rows, width], tokens.dtype, tokens.place), idle, 0.0)
     spare = num_rows - sum(sizes)  # a transport may fix the number of rows
     with without_amp():
         chunks = paddle.split(tokens, [size for _, size in busy] + [spare] * (spare > 0))

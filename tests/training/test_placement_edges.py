@@ -52,6 +52,22 @@ def scenario_the_norm_counts_an_expert_once_however_often_it_is_taken(world):
         run.assert_equals(whole)
 
 
+def scenario_a_rank_whose_experts_get_no_rows_of_a_chunk_trains(world):
+    def starve(model):
+        for layer in model.moe:
+            layer.router.selection_bias.set_value(np.array([0, 0, 0, -9], np.float32))
+
+    options = {"num_experts": 4, "selection_bias": True, "prepare": starve}
+    run = case.Run(
+        world, pmd.MoELayer, placement=[0, [0, 1], 1, [2, 3]], overlap_chunks=3, **options
+    )
+    whole = case.Run(None, pmd.MoELayer, **options)
+    for step in range(2):
+        run.step(step, parts=2)
+        whole.step(step, parts=2)
+    run.assert_equals(whole)
+
+
 def scenario_a_checkpoint_holds_one_copy_and_resumes_in_another_placement(world):
     run, whole = case.Run(world, pmd.FusedMoE, placement=COPIES), case.Run(None, pmd.MoELayer)
     run.step(0)
