@@ -42,6 +42,20 @@ def initialize(parameter: paddle.Tensor) -> None:
         parameter.initialize()
 
 
+class _MarkableTensor(paddle.Tensor):
+    pass
+
+
+def markable_buffers(layer: paddle.nn.Layer) -> list[paddle.Tensor]:
+    """Its buffers, as tensors that take attributes. Paddle 2's own do not."""
+    for buffers in (one._buffers for one in layer.sublayers(include_self=True)):
+        for name, one in buffers.items():
+            if one is not None and not hasattr(one, "__dict__"):
+                buffers[name] = _MarkableTensor(one, one.place, one.name)
+                buffers[name].persistable = one.persistable
+    return list(layer.buffers())
+
+
 class KeyAdapter(paddle.nn.Layer):
     """A layer that takes other keys than its own in `set_state_dict`, also as part of a model."""
 

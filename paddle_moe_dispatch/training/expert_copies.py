@@ -151,7 +151,8 @@ class LayerCopies:
         sums = {}
         for expert in flat:
             first, *others = (terms[rank, expert] for rank in self._holders[expert])
-            sums[expert] = sum(others, first) if first.shape[0] else first
+            with without_amp():
+                sums[expert] = sum(others, first) if first.shape[0] else first
         totals = self._swap({key: sums[key[1]] for key in runs}, runs)
         return {e: _join([totals[rank, e] for rank in self._holders[e]]) for e in flat}
 

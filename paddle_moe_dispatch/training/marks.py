@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from .._paddle import paddle
+from .._paddle.layers import markable_buffers
 from ..comm.groups import Group
 from .layout import current_layout
 
@@ -43,7 +44,7 @@ def mark_experts(experts: paddle.nn.Layer, replica_group: Group | None) -> None:
     """Give spread experts the marks that PaddleFormers gives its own."""
     # Fleet copies an `expert` over its own replica group, which need not be this layer's.
     is_fleets = holds_same_experts(replica_group, current_layout().expert_replicas)
-    for buffer in experts.buffers():
+    for buffer in markable_buffers(experts):
         buffer.no_sync = True
     for parameter in experts.parameters():
         parameter.no_sync = parameter.is_distributed = parameter.is_moe_param = True

@@ -1,11 +1,13 @@
 """Seeded draws of placements, moves, optimizers and the exchange's options, against one rank."""
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 from support import copies_case as case
 from support import paddle
 from support.dispatch_case import PEER
-from support.ranks import NCCL, on_ranks
+from support.ranks import NCCL
+from support.worlds import World
 
 import paddle_moe_dispatch as pmd
 
@@ -63,8 +65,8 @@ def freeze_down(model):
         parameter.stop_gradient = True
 
 
-def check_one_draw(world, number):
-    rng = world.rng
+def trains_as_one_rank(world):
+    number, rng = world.number, np.random.default_rng(world.number)
     kind, options = [
         (pmd.FusedMoE, {}),
         (pmd.MoELayer, {}),
@@ -89,7 +91,7 @@ def check_one_draw(world, number):
     if world.peer:
         spread |= PEER | {"ranks_per_node": None}
     if world.rank == 0:
-        print(number, kind.__name__, options, spread, placements, parts)
+        print(number, kind.__name__, options, spread, placements, parts, flush=True)
     run, whole = case.Run(world, kind, **options, **spread), case.Run(None, kind, **options)
     losses, first_move = [], rng.integers(2)
     for step in range(3):
@@ -102,12 +104,15 @@ def check_one_draw(world, number):
     run.assert_equals(whole)
 
 
-def scenario_training_equals_one_ranks(world):
-    for number in world.draws:
-        check_one_draw(world, number)
+def cases():
+    found = [("gloo", 4, number, False) for number in range(8)] + [("gloo", 6, 8, False)]
+    found += [("gpu_nccl", 2, 1, False), ("gpu_nccl", 2, 0, True)] * bool(NCCL)
+    return [
+        pytest.param(*one, marks=pytest.mark.xdist_group(f"{one[0]}-{one[1]}")) for one in found
+    ]
 
 
-test_on_four_ranks = on_ranks(__name__, [("gloo", 4)], draws=range(8), peer=False)
-test_on_six_ranks = on_ranks(__name__, [("gloo", 6)], draws=[8], peer=False)
-test_on_nccl = on_ranks(__name__, NCCL[:1], draws=[0, 1], peer=False)
-test_with_the_peer_transport = on_ranks(__name__, NCCL[:1], draws=[0, 1], peer=True)
+@pytest.mark.parametrize(("backend", "size", "number", "peer"), cases())
+def test_losses_and_parameters_equal_one_ranks(running_worlds, backend, size, number, peer):
+    world = running_worlds.setdefault((None, backend, size), World(size, backend != "gloo"))
+    world.run(__file__, "trains_as_one_rank", number=number, peer=peer)
