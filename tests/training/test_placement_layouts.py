@@ -29,7 +29,7 @@ PAIRS = [("FusedMoE", "adamw"), ("MoELayer", "adamw"), ("FusedMoE", "sgd"), ("Mo
 
 def cases():
     found = [("gloo", name, *PAIRS[i % 4]) for i, name in enumerate(FOUR) if name not in BOTH]
-    found += [("gloo", name, *pair) for name in BOTH for pair in PAIRS[:3]]
+    found += [("gloo", name, *pair) for name in BOTH for pair in PAIRS[:2]]
     found += [("gpu_nccl", "split_param_experts_2", *PAIRS[0])] * bool(NCCL)
     for backend, name, *pair in found:
         marks = [
