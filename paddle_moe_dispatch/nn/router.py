@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from typing import Any
 
@@ -228,6 +229,9 @@ class ExpertChoiceRouter(_Gate):
 
 def is_ours(router: Any) -> bool:
     """Whether a router runs one of the two `forward` methods above."""
+    replaced = getattr(router, "__dict__", {}).get("forward")  # by the user, or by to_static
+    if replaced and "is_cleared" not in inspect.signature(replaced).parameters:
+        return False
     return getattr(type(router), "forward", None) in (
         TopKRouter.forward,
         ExpertChoiceRouter.forward,

@@ -36,7 +36,8 @@ def route(
         seq_lens = None
     if (needs_logits or seq_lens is not None or mask is not None) and is_ours(router):
         x, is_token = clear_padding(x, seq_lens, mask)
-        routed = router(x, mask=is_token, is_cleared=True, with_logits=needs_logits)
+        lengths = () if seq_lens is None else (seq_lens,)  # only for the router's hooks
+        routed = router(x, *lengths, mask=is_token, is_cleared=True, with_logits=needs_logits)
         last = routed[2] if len(routed) == 3 else None
         aux_loss, logits = (None, last) if needs_logits else (last, None)
         return Routed(x, _as_matrix(x), routed[0], routed[1], is_token, is_filler, aux_loss, logits)

@@ -68,7 +68,11 @@ def update_selection_bias(
     """Raise by `rate` the bias of each expert that `ranks` chose less often than the mean, and
     lower that of each that they chose more often. If `find_choices` raises on one rank, all do."""
     call = f"update_selection_bias {name}".strip()
-    slots = np.sum(agreement.on_every_rank(ranks, call, find_choices), axis=0)
+    choices, rates = zip(
+        *agreement.on_every_rank(ranks, call, lambda: (find_choices(), float(rate)))
+    )
+    agreement.require_same("rate", list(rates))
+    slots = np.sum(choices, axis=0)
     change = rate * np.sign(slots.sum() - len(slots) * slots)
     with without_amp():
         bias.set_value(bias + paddle.to_tensor(change, bias.dtype, bias.place))

@@ -130,6 +130,8 @@ def scenario_the_bias_goes_by_every_ranks_choices(world):
             step(layer, *parts[world.rank])
             for x, _, mask in parts:
                 slots += np.bincount(case.forward(state, x, mask, {})[3].ravel(), minlength=E)
+        with pytest.raises(ValueError, match="ranks disagree on rate"):
+            layer.update_selection_bias(0.5 if world.rank == 1 else 0.1)
         with pytest.raises(ValueError, match="rank 1: rate is -1"):
             layer.update_selection_bias(-1 if world.rank == 1 else 0.5)
         layer.update_selection_bias(0.5)

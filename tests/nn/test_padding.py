@@ -29,6 +29,16 @@ OPTIONS = {
 }
 
 
+def test_hooks_and_a_replaced_forward_get_the_lengths(rng):
+    layer, seen = pmd.FusedMoE(H, 3, E, 2, expert_choice=True, capacity=2), []
+    x, forward = tensor(rng.normal(size=(2, 5, H)).astype(np.float32)), layer.router.forward
+    layer.router.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[1]))
+    expected = array(layer(x, [5, 3]))
+    layer.router.forward = lambda x, lengths: forward(x, lengths)
+    assert_bits(layer(x, [5, 3]), expected)
+    assert seen == [[5, 3]] * 2
+
+
 @each_kind
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 @pytest.mark.parametrize("way", ["mask", "list", "tensor"])
