@@ -45,9 +45,10 @@ def _draw_seed() -> int:
     return int(paddle.randint(1, 2**30, [1], "int64").item())
 
 
-def _peek() -> int:
+def _peek() -> list[float]:
+    """The next values of the kind that initialisers draw."""
     with generators_kept():
-        return _draw_seed()
+        return list(paddle.rand([2], "float32").tolist())
 
 
 @contextmanager

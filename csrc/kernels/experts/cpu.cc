@@ -1,6 +1,8 @@
 // The experts on the CPU.
 #include "kernels/portable/cpu.h"
 
+#include <numeric>
+
 #include "kernels/experts/cpu_product.h"
 
 namespace pmd {
@@ -11,6 +13,12 @@ using Team = OneThread;
 template <typename Body>
 void ForEachTeam(const CpuContext&, int64_t count, int64_t width, Body body) {
   ForEachIndex(count, 32 * width, [&](int64_t index) { body(Team{}, index); });
+}
+
+// Threads take tiles as they come free, so size does not matter here. In their own order, the
+// experts fill each fresh page of a gradient while it is still in the cache.
+void OrderBySize(const CpuContext&, Schedule schedule) {
+  std::iota(schedule.by_size, schedule.by_size + schedule.num_experts, 0);
 }
 
 }  // namespace

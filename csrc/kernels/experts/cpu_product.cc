@@ -96,13 +96,18 @@ void MultiplyTiles(const Product& product, const Schedule& schedule) {
   // As if 16 rows cost as much as reading a matrix once.
   const double bytes = 1.0 * matrix * sizeof(T) * (schedule.num_rows / 16 + schedule.num_experts);
   std::atomic<int> next{0};
-  RunParts(Min(ThreadsFor(Min(bytes, 1e15)), count), [&](int) {
+  const int threads = Min(ThreadsFor(Min(bytes, 1e15)), count);
+  // Tiles are taken in batches, or several threads would fault on one huge page and each zero it.
+  const int batch = Max(count / Max(16 * threads, 1), 1);
+  RunParts(threads, [&](int) {
     // Register tiles read past a block's edge. Those values reach no result.
     thread_local std::vector<SumOf<T>> memory(3 * kBlockStride * kBlockStride + 16);
     const auto aligned = RoundUp(reinterpret_cast<intptr_t>(memory.data()), 64);
-    for (int index; (index = next++) < count;) {
-      MultiplyTile<T, kForm>(product, tiling.At<kForm>(product, schedule, index, count),
-                             reinterpret_cast<SumOf<T>*>(aligned));
+    for (int first; (first = next.fetch_add(batch)) < count;) {
+      for (int index = first; index < Min(first + batch, count); ++index) {
+        MultiplyTile<T, kForm>(product, tiling.At<kForm>(product, schedule, index, count),
+                               reinterpret_cast<SumOf<T>*>(aligned));
+      }
     }
   });
 }
