@@ -60,6 +60,8 @@ class _Recipe:
 class ExpertsById(paddle.nn.LayerDict):
     """Experts under their global ids, so that a parameter's path is the same on any rank."""
 
+    has_idle_rank = False  # whether a rank of the group holds no expert
+
     def __init__(self, seeds: Seeds, make_expert: Callable[[int], paddle.nn.Layer]) -> None:
         super().__init__()
         self._seeds, self._recipe = seeds, _Recipe(make_expert)
@@ -89,7 +91,7 @@ class ExpertsById(paddle.nn.LayerDict):
 
     def apply(self, fn: Callable[[paddle.nn.Layer], None]) -> ExpertsById:
         """What `fn` draws for an expert comes from a seed of that expert's own."""
-        with self._seeds.renewed() as seed_for:
+        with self._seeds.renewed(self.has_idle_rank) as seed_for:
             for expert_id, expert in self.items():
                 seed_for(int(expert_id))
                 expert.apply(fn)

@@ -20,9 +20,12 @@ class Seeds:
         paddle.seed(self.first + expert_id)
 
     @contextmanager
-    def renewed(self) -> Iterator[Callable[[int], None]]:
+    def renewed(self, has_idle_rank: bool) -> Iterator[Callable[[int], None]]:
         """Seeds for drawing the experts again, which follow Paddle's generators. Those advance by
-        one draw if the caller has drawn for its last expert, and otherwise stay as they are."""
+        one draw if the caller has drawn for its last expert, and otherwise stay as they are.
+
+        A rank with no experts cannot tell which it was, so where there is one, all ranks advance.
+        """
         if not paddle.in_dynamic_mode():
             with generators_kept():
                 yield self
@@ -37,7 +40,7 @@ class Seeds:
 
             yield seed_for
             has_drawn = _peek() != untouched
-        if has_drawn:  # or a copy of this layer, and the next call, would get the same values
+        if has_drawn or has_idle_rank:  # or a copy of this layer would get the same values
             _draw_seed()
 
 

@@ -31,6 +31,8 @@ class StackedExperts(KeyAdapter):
         down_bias: `[L, H]`. The biases are None unless asked for, and all four are None if L is 0.
     """
 
+    has_idle_rank = False  # whether a rank of the group holds no expert
+
     def __init__(
         self, hidden: int, inner: int, expert_ids: Sequence[int], activation: str, has_bias: bool
     ) -> None:
@@ -51,7 +53,7 @@ class StackedExperts(KeyAdapter):
 
     def apply(self, fn: Callable[[paddle.nn.Layer], None]) -> StackedExperts:
         """What `fn` draws comes from a seed of this rank's set of experts."""
-        with self._seeds.renewed() as seed_for:
+        with self._seeds.renewed(self.has_idle_rank) as seed_for:
             seed_for(self._number())
             fn(self)
         return self

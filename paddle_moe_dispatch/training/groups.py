@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from .._arguments import integer
 from .._paddle import paddle
 from .._paddle.fleet import let_data_parallel_skip_parameters, wrapped_model
@@ -102,6 +104,8 @@ def mark_layer(layer: Any) -> None:
     """Give a whole layer's tensors the marks that Paddle's wrappers, and ours, go by."""
     if layer.group:
         mark_experts(layer.experts, layer.replica_group)
+        holders = np.unique(np.hstack(layer.dispatcher.placement))
+        layer.experts.has_idle_rank = len(holders) < layer.group.nranks
         if has_copies(layer.dispatcher.placement):
             refusals.guard_copies()
         marks.mark_loose_copies(layer, has_copies(layer.dispatcher.placement))

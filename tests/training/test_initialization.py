@@ -92,6 +92,15 @@ def scenario_apply_draws_afresh_for_each_copy_of_a_layer_and_each_call(world):
         assert (first != before).all() and (second != first).all()
 
 
+def scenario_a_rank_with_no_experts_keeps_the_others_random_state(world):
+    for kind in (pmd.MoELayer, pmd.FusedMoE):
+        drawn = []
+        for options in ({"placement": [0] * E}, {"expert_parallel": False}):
+            by_apply(kind, **options)
+            drawn.append(paddle.rand([4]).numpy())
+        assert_array_equal(*drawn)
+
+
 def scenario_repeats_get_a_warning_and_clones_do_not(world):
     for kind in (pmd.MoELayer, pmd.FusedMoE):
         model = make(kind)
