@@ -14,8 +14,9 @@ from ._paddle import TENSOR_TYPES, dtype_name, paddle
 
 MAX_EXPERTS = 4096
 MAX_ROWS = 2**31 - 1
+FLOATS = ("float16", "bfloat16", "float32", "float64")
 _MAX_ATTRIBUTE = 2**63 - 1
-_DIFFERENTIABLE_NAMES = {"float16", "bfloat16", "float32", "float64", "complex64", "complex128"}
+_DIFFERENTIABLE_NAMES = {*FLOATS, "complex64", "complex128"}
 
 Rows = Union[paddle.Tensor, "tuple[paddle.Tensor, paddle.Tensor]"]
 """Rows, or float8 rows and their scales."""

@@ -8,13 +8,14 @@ tensor of no elements.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._paddle import STREAMS_SHARE_A_POOL, current_place, dtype_name, paddle, without_amp
-from .._paddle.tensors import allocate, cut_to_nothing, from_numpy
+from .._paddle.tensors import allocate, cut_to_nothing, from_numpy, row_view
 from .functions import FUNCTIONS
 
 
@@ -72,6 +73,22 @@ def plain(tensor: paddle.Tensor) -> paddle.Tensor:
         return tensor.detach()
     with without_amp():
         return tensor.detach().clone().contiguous()
+
+
+def split_rows(whole: paddle.Tensor, sizes: Sequence[int]) -> list[paddle.Tensor]:
+    """Runs of a contiguous tensor's rows, on the same memory. A run may have no rows."""
+    return [
+        row_view(whole, end - size, end)
+        if size
+        else empty([0, *whole.shape[1:]], whole.dtype, whole.place)
+        for size, end in zip(sizes, accumulate(sizes))
+    ]
+
+
+def join_rows(parts: Sequence[paddle.Tensor]) -> paddle.Tensor:
+    """`paddle.concat` of parts of which at least one has rows."""
+    with without_amp():
+        return paddle.concat([one for one in parts if one.shape[0]])
 
 
 def place_for(tensors: Sequence[paddle.Tensor | None]) -> Any:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Sequence
 
-from . import paddle, without_amp
+from . import fleet, paddle, without_amp
 from .tensors import allocate
 
 
@@ -27,7 +26,7 @@ def view_as_stack(parameters: Sequence[paddle.Tensor]) -> paddle.Tensor | None:
 def may_move(parameters: Sequence[paddle.Tensor]) -> bool:
     """False if they differ in form, are tied, or may be part of another's buffer. A sharding
     optimizer keeps such buffers, and would go on updating the memory that a parameter has left."""
-    topology = getattr(importlib.import_module("paddle.distributed.fleet").fleet, "_hcg", None)
+    topology = fleet.topology()
     if topology is not None and topology.get_sharding_parallel_world_size() > 1:
         return False
     forms = {(*one.shape, one.dtype, one.is_contiguous()) for one in parameters}
@@ -55,10 +54,6 @@ def keep_rows(parameter: paddle.Tensor, begin: int, end: int) -> None:
         kept = parameter._slice(begin, end).clone()
     parameter.get_tensor()._share_data_with(kept.get_tensor())
     parameter.clear_gradient(False)
-
-
-def has_values(parameter: paddle.Tensor) -> bool:
-    return bool(parameter._is_initialized())
 
 
 def has_hooks(layer: paddle.nn.Layer) -> bool:

@@ -17,7 +17,7 @@ from ..comm import agreement
 from ..comm.groups import Group, resolve
 from ..ops import quantize as float8
 from ..ops.permutation import float8_attribute, sum_rows
-from ..ops.shapes import flatten, shape_of, unflatten
+from ..ops.shapes import unflatten
 from . import one_rank
 from .across_ranks import AcrossRanks
 from .handle import Dispatched, Handle
@@ -25,6 +25,7 @@ from .nodes import Traffic, node_size, traffic_of
 from .pending import Pending
 from .placement import Holders, Placement
 from .request import Request
+from .tokens import flatten_like, flatten_tokens
 from .transports.base import Summands
 from .transports.collective import CollectiveTransport
 from .transports.peer import PeerTransport
@@ -224,16 +225,16 @@ class Dispatcher:
     ) -> tuple[Request, list[Any]]:
         try:
             quantizes, widens = self._float8(x, quantize)
-            rows, scale, shape = _flatten_tokens(x)
+            rows, scale, shape = flatten_tokens(x)
             request = Request(
                 rows,
                 scale,
-                _flatten(check.per_slot(expert_idx, "expert_idx"), "expert_idx", shape),
+                flatten_like(check.per_slot(expert_idx, "expert_idx"), "expert_idx", shape),
                 self._placement,
-                _flatten(weights, "weights", shape),
+                flatten_like(weights, "weights", shape),
                 self.padding_alignment,
                 check.optional_integer(capacity, "capacity", 0),
-                _flatten(priority, "priority", shape),
+                flatten_like(priority, "priority", shape),
                 quantizes,
                 widens,
                 self.name,
@@ -251,7 +252,7 @@ class Dispatcher:
             if not all(one is None for one in others):
                 raise ValueError("a handle fixes expert_idx, weights, capacity and priority")
             quantizes, widens = self._float8(x, quantize)
-            rows, scale, shape = _flatten_tokens(
+            rows, scale, shape = flatten_tokens(
                 float8.quantize(x) if quantizes and not widens else x
             )
             self._require_own(handle)
@@ -401,28 +402,4 @@ class Dispatcher:
 
 
 def _is_float(x: Any) -> bool:
-    return dtype_name(check.tensor(x, "x").dtype) in ("float16", "bfloat16", "float32", "float64")
-
-
-def _flatten_tokens(x: Rows) -> tuple[paddle.Tensor, paddle.Tensor | None, list[Any]]:
-    """Rows, scales and the leading shape, whose unknown sizes are tensors while tracing."""
-    rows, scale = check.rows_and_scale(x, "x")
-    shape = list(rows.shape)[:-1]
-    if len(shape) == 1:
-        return rows, scale, shape
-    if not shape:
-        raise ValueError(f"x has shape {list(rows.shape)}; expected [..., H] with a leading axis")
-    return _flatten(rows, "x", shape), _flatten(scale, "scale", shape), shape_of(rows)[:-1]
-
-
-def _flatten(tensor: Any, name: str, leading: list[Any]) -> paddle.Tensor | None:
-    if tensor is None:
-        return None
-    check.tensor(tensor, name)
-    if len(leading) == 1:
-        return tensor
-    if paddle.in_dynamic_mode() and list(tensor.shape[: len(leading)]) != leading:
-        raise ValueError(
-            f"{name} has shape {list(tensor.shape)}; expected it to begin with {leading}, as x does"
-        )
-    return flatten(tensor, len(leading))
+    return dtype_name(check.tensor(x, "x").dtype) in check.FLOATS

@@ -19,7 +19,7 @@ from .balancing import Balanced
 from .experts import SwiGLU, make_experts, run_experts, scale_tokens
 from .gradients import attach
 from .options import capacity_options, make_router, take_router_options
-from .overlap import Work, mix_in_chunks
+from .overlap import MAX_CHUNKS, Work, mix_in_chunks
 from .routing import Routed, route
 
 
@@ -154,7 +154,7 @@ class MoELayer(Balanced):
             transport=transport,
             **options,
         )
-        self.dispatcher.num_parts = check.integer(overlap_chunks, "overlap_chunks", 1, 64)
+        self.dispatcher.num_parts = check.integer(overlap_chunks, "overlap_chunks", 1, MAX_CHUNKS)
         self.experts = self._make_experts(
             experts or (lambda _: SwiGLU(hidden_size, intermediate_size))
         )

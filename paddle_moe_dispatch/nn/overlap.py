@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 from .._native.autograd import record
 from .._native.ops import MaybeTensor
-from .._native.tensors import empty, plain, read
-from .._paddle import paddle, without_amp
-from .._paddle.tensors import filled, row_view
+from .._native.tensors import join_rows, plain, read, split_rows
+from .._paddle import paddle
+from .._paddle.tensors import filled
 from .._paddle.tracing import eager_only
 from ..dispatch.autograd import one_backward_pass
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.handle import Counts, Dispatched, add_counts
 from ..ops.route import routemap_digest
+
+MAX_CHUNKS = 64
 
 
 class Work(NamedTuple):
@@ -88,32 +89,18 @@ def _total(
 
 
 # Paddle's own split and concat fail on a part of no rows, or leave it out of the backward pass.
-def _cut(rows: paddle.Tensor, sizes: Sequence[int]) -> list[paddle.Tensor]:
-    rows = plain(rows)
-    return [
-        row_view(rows, end - size, end)
-        if size
-        else empty([0, rows.shape[1]], rows.dtype, rows.place)
-        for size, end in zip(sizes, accumulate(sizes))
-    ]
-
-
-def _stack(parts: Sequence[paddle.Tensor]) -> paddle.Tensor:
-    with without_amp():
-        return paddle.concat([one.detach() for one in parts if one.shape[0]])
-
-
 def _split(rows: paddle.Tensor, count: int) -> list[paddle.Tensor]:
     if count == 1:
         return [rows]
-    parts = _cut(rows, [(rows.shape[0] + i) // count for i in range(count)])
+    parts = split_rows(plain(rows), [(rows.shape[0] + i) // count for i in range(count)])
     if rows.stop_gradient or not paddle.is_grad_enabled():
         return parts
     likes = [(one.shape, one.dtype, one.place) for one in parts]
 
     def backward(grads: Sequence[MaybeTensor], _: object) -> list[MaybeTensor]:
         pairs = (pair for pair in zip(grads, likes) if pair[1][0][0])
-        return [_stack([filled(0.0, *like) if grad is None else grad for grad, like in pairs])]
+        runs = [filled(0.0, *like) if grad is None else grad.detach() for grad, like in pairs]
+        return [join_rows(runs)]
 
     return record([rows], parts, backward)
 
@@ -121,9 +108,11 @@ def _split(rows: paddle.Tensor, count: int) -> list[paddle.Tensor]:
 def _join(parts: Sequence[paddle.Tensor]) -> paddle.Tensor:
     if len(parts) == 1:
         return parts[0]
-    whole, sizes = _stack(parts), [one.shape[0] for one in parts]
+    whole, sizes = join_rows([one.detach() for one in parts]), [one.shape[0] for one in parts]
     if not paddle.is_grad_enabled():
         return whole
     return record(
-        parts, [whole], lambda grads, _: [] if grads[0] is None else _cut(grads[0], sizes)
+        parts,
+        [whole],
+        lambda grads, _: [] if grads[0] is None else split_rows(plain(grads[0]), sizes),
     )[0]

@@ -15,7 +15,6 @@ from .._native.tensors import empty, read, upload
 from .._paddle import current_place, dtype_name, paddle
 from .._paddle.layers import deferred_init, give_memory, initialize
 from ..checkpoint.pretrained.block import Origin, Part, PublishedBlock
-from ..checkpoint.pretrained.encodings import FLOATS
 from ..comm.agreement import on_every_rank, require_same
 from ..comm.collectives import broadcast_bytes
 from ..training import groups
@@ -68,7 +67,7 @@ def _float_name(dtype: Any) -> str | None:
     if dtype is None:
         return None
     name = np.dtype(dtype).name if isinstance(dtype, (type, np.dtype)) else dtype_name(dtype)
-    return check.one_of(name, "dtype", *FLOATS)
+    return check.one_of(name, "dtype", *check.FLOATS)
 
 
 def _fill(layer: MoELayer, block: PublishedBlock, dtypes: dict[str, str]) -> None:

@@ -76,9 +76,7 @@ def dequantize(x: Pair, dtype: Any = "bfloat16") -> paddle.Tensor:
     if scale is None:
         raise TypeError("x is one tensor; expected (rows, scale)")
     name = dtype if isinstance(dtype, str) else dtype_name(dtype)
-    return native.dequantize(
-        rows, scale, check.one_of(name, "dtype", "float16", "bfloat16", "float32", "float64")
-    )
+    return native.dequantize(rows, scale, check.one_of(name, "dtype", *check.FLOATS))
 
 
 @untraced

@@ -11,7 +11,6 @@ from .._paddle.tracing import operator_call, untraced
 
 SCORES = ("softmax", "sigmoid", "sqrtsoftplus")
 GROUP_SCORES = ("top2", "max")
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
 @untraced
@@ -116,7 +115,7 @@ def router_logits(
     to. `x` is `[..., H]`, and the result `[..., E]`, or `[T, E]` with `flatten`."""
     dtype = dtype_name(check.tensor(x, "x").dtype)
     wide = "float64" if dtype == "float64" else "float32"
-    if dtype not in _FLOATS or dtype_name(weight.dtype) not in (dtype, wide):
+    if dtype not in check.FLOATS or dtype_name(weight.dtype) not in (dtype, wide):
         with without_amp():
-            x, weight = x if dtype in _FLOATS else x.astype(wide), weight.astype(wide)
+            x, weight = x if dtype in check.FLOATS else x.astype(wide), weight.astype(wide)
     return native.router_logits(x, weight, bias, flatten)

@@ -6,10 +6,9 @@ from __future__ import annotations
 import weakref
 import zlib
 from collections.abc import Container, Iterable, Iterator, Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple
 
-from .._native.tensors import empty
+from .._native.tensors import empty, join_rows, split_rows
 from .._paddle import paddle, without_amp
 from .._paddle.fleet import gradient_of, make_gradients_contiguous
 from .._paddle.tensors import has_values, row_view
@@ -93,9 +92,9 @@ class LayerCopies:
         views = self._gradients()
         flat = _flatten(views)
         if flat and self._replicas.nranks > 1:
-            joined = _join(list(flat.values()))
+            joined = join_rows(list(flat.values()))
             dist.all_reduce(joined, group=self._replicas)
-            flat = dict(zip(flat, _split(joined, [one.shape[0] for one in flat.values()])))
+            flat = dict(zip(flat, split_rows(joined, [one.shape[0] for one in flat.values()])))
         is_kept = dist.get_rank() == self._replicas.ranks[0]
         for expert, values in self._sum(flat).items():
             _write(views[expert], values if is_kept else paddle.zeros_like(values))
@@ -146,7 +145,7 @@ class LayerCopies:
         for expert, values in flat.items():
             holders = self._holders[expert]
             sizes = [(values.shape[0] + i) // len(holders) for i in range(len(holders))]
-            runs |= {(rank, expert): run for rank, run in zip(holders, _split(values, sizes))}
+            runs |= {(rank, expert): run for rank, run in zip(holders, split_rows(values, sizes))}
         terms = self._swap(runs, {key: runs[self._rank, key[1]] for key in runs})
         sums = {}
         for expert in flat:
@@ -154,7 +153,7 @@ class LayerCopies:
             with without_amp():
                 sums[expert] = sum(others, first) if first.shape[0] else first
         totals = self._swap({key: sums[key[1]] for key in runs}, runs)
-        return {e: _join([totals[rank, e] for rank in self._holders[e]]) for e in flat}
+        return {e: join_rows([totals[rank, e] for rank in self._holders[e]]) for e in flat}
 
     def _swap(
         self,
@@ -169,12 +168,12 @@ class LayerCopies:
         dtype = outgoing[keys[0]].dtype if keys else paddle.float32
         with without_amp():
             if sum(counts[0]):
-                rows = _join([outgoing[key] for key in keys]).reshape([-1, 1])
+                rows = join_rows([outgoing[key] for key in keys]).reshape([-1, 1])
             else:
                 rows = empty([0, 1], dtype, collectives.place_of(self._group))
             came = collectives.all_to_all(self._group, rows, *counts)
             came = came.reshape([-1]) if came.shape[0] else came
-        return dict(zip(keys, _split(came, [like[key].shape[0] for key in keys])))
+        return dict(zip(keys, split_rows(came, [like[key].shape[0] for key in keys])))
 
 
 def has_copies(layer: MoELayer) -> bool:
@@ -243,7 +242,7 @@ def _flatten(views: dict[int, list[paddle.Tensor]]) -> Flat:
     wide = paddle.float64 if is_double else paddle.float32
     with without_amp():
         return {
-            expert: _join([_as(one.reshape([-1]), wide) for one in own])
+            expert: join_rows([_as(one.reshape([-1]), wide) for one in own])
             for expert, own in views.items()
             if own
         }
@@ -251,7 +250,7 @@ def _flatten(views: dict[int, list[paddle.Tensor]]) -> Flat:
 
 def _write(views: Sequence[paddle.Tensor], values: paddle.Tensor) -> None:
     with without_amp():
-        for view, run in zip(views, _split(values, [int(one.size) for one in views])):
+        for view, run in zip(views, split_rows(values, [int(one.size) for one in views])):
             view.copy_(_as(run, view.dtype).reshape(view.shape), False)
 
 
@@ -261,15 +260,3 @@ def _minus_zeros(like: paddle.Tensor) -> paddle.Tensor:
 
 def _as(tensor: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
     return tensor if tensor.dtype == dtype else tensor.astype(dtype)
-
-
-def _join(runs: Sequence[paddle.Tensor]) -> paddle.Tensor:
-    with without_amp():
-        return paddle.concat([one for one in runs if one.shape[0]])
-
-
-def _split(values: paddle.Tensor, sizes: Sequence[int]) -> list[paddle.Tensor]:
-    return [
-        row_view(values, end - size, end) if size else empty([0], values.dtype, values.place)
-        for size, end in zip(sizes, accumulate(sizes))
-    ]

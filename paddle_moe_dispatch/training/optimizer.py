@@ -132,7 +132,7 @@ def _check_and_describe(
                 " expert_groups."
             )
         step.require_equal_updates(optimizer, path, layer, layer.dispatcher.placement)
-        if groups.has_copies(layer.dispatcher.placement):
+        if expert_copies.has_copies(layer):
             expert_copies.require_values(path, layer)
     for parameter in experts:
         marks.replicas(parameter)

@@ -11,10 +11,10 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._arguments import FLOATS
 from .config import Config
 from .folder import ModelFolder
 
-FLOATS = ("float16", "bfloat16", "float32", "float64")
 _FLOAT8S = ("float8_e4m3fn", "float8_e5m2")
 _EXPONENTS = ("uint8", "float8_e8m0fnu")  # scales that are powers of two
 _MX_BLOCK = 32

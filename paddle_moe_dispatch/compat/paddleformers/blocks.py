@@ -10,6 +10,7 @@ from ..._paddle import Group, paddle
 from ...comm.groups import this_rank_alone
 from ...dispatch.dispatcher import PEER_OPTIONS, Dispatcher
 from ...nn.layer import MoELayer
+from ...nn.overlap import MAX_CHUNKS
 from ...training import groups
 from ...training.layout import current_layout
 from ...training.marks import is_expert
@@ -116,7 +117,7 @@ def _plan(
         # `save_pretrained` would take the ranks' slices for those of tensor parallelism.
         raise ValueError(f"{path} has fd_fallback, whose stacked experts cannot be spread")
     options = dict(options)
-    chunks = check.integer(options.pop("overlap_chunks", 1), "overlap_chunks", 1, 64)
+    chunks = check.integer(options.pop("overlap_chunks", 1), "overlap_chunks", 1, MAX_CHUNKS)
     dispatcher = Dispatcher(count_experts(experts), own or wanted or this_rank_alone(), **options)
     dispatcher.name, dispatcher.num_parts = path, chunks
     if is_listed(experts):

@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..._paddle import Group, paddle
-from ..._paddle.stacks import has_hooks, has_values, keep_rows
+from ..._paddle.stacks import has_hooks, keep_rows
+from ..._paddle.tensors import has_values
 from ...ops.stacking import stack_parameters
 
 
