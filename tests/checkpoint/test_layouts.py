@@ -10,7 +10,8 @@ from numpy.testing import assert_array_equal
 from support import layout_case as case
 from support import paddle
 from support.checkpoints import assert_same, snapshot, stored
-from support.layout_case import LAYOUTS, ONE_RANK, H, Run, fleet, parallel, sequence, started
+from support.layout_case import H, Run, sequence
+from support.layouts import IS_PADDLE_2, LAYOUTS, ONE_RANK, fleet, on_cpu, parallel, started
 from support.ranks import GLOO, NCCL, on_ranks
 from support.training_case import needs_fleet
 from support.worlds import World
@@ -32,7 +33,7 @@ def of_one_model(names):
     layouts = [ONE_RANK, *(LAYOUTS[one] for one in names if LAYOUTS[one].is_available)]
     sizes = {key: max(getattr(one, key) for one in layouts) for key in ("blocks", "micro_batches")}
     return [
-        dataclasses.replace(one, main_grad=one.split_param and case.IS_PADDLE_2, **sizes)
+        dataclasses.replace(one, main_grad=one.split_param and IS_PADDLE_2, **sizes)
         for one in layouts
     ]
 
@@ -42,7 +43,7 @@ def gathered(model):
 
 
 def scenario_each_step_in_another_layout_and_class(world):
-    names = ON_EIGHT if world.size == 8 else ON_GLOO if case.on_cpu() else ON_NCCL
+    names = ON_EIGHT if world.size == 8 else ON_GLOO if on_cpu() else ON_NCCL
     one_rank, *layouts = of_one_model(names)
     unbroken, kinds = Run(one_rank), itertools.cycle([pmd.MoELayer, pmd.FusedMoE, pmd.FusedMoE])
     unbroken.train([0])
@@ -146,7 +147,7 @@ def scenario_a_pipelines_shared_layer(world):
     pmd.save_checkpoint(folder, whole)
     pmd.load_checkpoint(folder, saved)
     assert_array_equal(saved.shared_layers["ends"].bias.numpy(), 1)
-    if not case.IS_PADDLE_2:  # which cannot make a pipeline of one stage
+    if not IS_PADDLE_2:  # which cannot make a pipeline of one stage
         with started(LAYOUTS["data"]):
             assert with_a_shared_layer(1, 1).set_state_dict(expected) == ([], [])
 

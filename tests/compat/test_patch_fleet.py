@@ -9,7 +9,7 @@ import pytest
 from support import formers_case as case
 from support import paddle
 from support.formers_case import assert_same, make, results_of, tokens
-from support.layout_case import Layout, started
+from support.layouts import Layout, started
 from support.ranks import on_ranks
 from support.trainer_case import assert_one_ranks_update, trainer_for
 

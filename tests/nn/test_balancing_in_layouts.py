@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 from support import balancing_case as case
-from support import layer_reference, layout_case, paddle
+from support import layer_reference, layouts, paddle
 from support.arrays import array, tensor
 from support.balancing_case import E, H
 from support.ranks import GLOO, NCCL, on_ranks
@@ -21,7 +21,7 @@ def check(world, layout, batch_of_rank, stages):
     x = world.rng.normal(size=(4, 6, H)) + 2 * world.rng.normal(size=(4, 1, H))
     mask = np.arange(6) < np.array([[6], [3], [5], [2]])
     own, stage = batch_of_rank[world.rank], next(one for one in stages if world.rank in one)
-    with layout_case.started(layout):
+    with layouts.started(layout):
         layer = case.make(pmd.FusedMoE, sequence_parallel=layout.sequence_parallel, **OPTIONS)
         state = layer_reference.state_of(case.make(pmd.MoELayer, expert_parallel=False))
         layer(tensor(x[own]), mask=tensor(mask[own]))
@@ -38,18 +38,18 @@ def check(world, layout, batch_of_rank, stages):
 
 
 def scenario_pipeline_stages_do_not_mix(world):
-    layout = layout_case.LAYOUTS["pipeline"]
-    with layout_case.started(layout):
+    layout = layouts.LAYOUTS["pipeline"]
+    with layouts.started(layout):
         axes = paddle.distributed.fleet.get_hybrid_communicate_group().topology()
     check(world, layout, [0, 1, 2, 3], [axes.get_axis_list("pipe", i) for i in range(2)])
 
 
 def scenario_tensor_parallel_ranks_with_the_same_tokens(world):
-    check(world, layout_case.LAYOUTS["tensor"], [0, 0, 1, 1], [range(4)])
+    check(world, layouts.LAYOUTS["tensor"], [0, 0, 1, 1], [range(4)])
 
 
 def scenario_tensor_parallel_ranks_with_their_own_tokens(world):
-    check(world, layout_case.LAYOUTS["sequence"], [0, 1, 2, 3], [range(4)])
+    check(world, layouts.LAYOUTS["sequence"], [0, 1, 2, 3], [range(4)])
 
 
 test_on_ranks = on_ranks(__name__, [one for one in GLOO + NCCL if one[1] == 4])

@@ -118,12 +118,7 @@ class Run:
             if self.scaler:
                 self.scaler.unscale_(self.optimizer)
             self.norms.append(pmd.clip_grad_norm_(self.model.parameters(), case.CLIP).item())
-        if self.scaler:
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
-        else:
-            self.optimizer.step()
-        self.optimizer.clear_grad()
+        case.update(self.optimizer, self.scaler)
         return loss
 
     def values(self):

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from support import layout_case as case
-from support import paddle
-from support.layout_case import LAYOUTS, ONE_RANK, Layout, Run
+from support import layouts, paddle
+from support.layout_case import Run
+from support.layouts import LAYOUTS, ONE_RANK, Layout
 from support.ranks import on_ranks
 from support.training_case import needs_fleet
 
@@ -23,7 +24,7 @@ def assert_trains_as_one_rank(layout, adjust=lambda run: None, steps=range(2), *
     options = {"make_optimizer": case.sgd} | options
     whole = Run(layout.on_one_rank, **options)
     whole.train(steps)
-    with case.started(layout):
+    with layouts.started(layout):
         run = Run(layout, **options)
         adjust(run)
         run.train(steps)
@@ -50,7 +51,7 @@ def scenario_clip_grad_norm(world):
     expected = clipped_by_hand(whole, numpy_clip, orders)
     assert min(expected) > 0.02
     for name in ("data", "pipeline", "sequence", "sharding_data", "split_param_sequence"):
-        with case.started(LAYOUTS[name]):
+        with layouts.started(LAYOUTS[name]):
             run = Run(LAYOUTS[name], **options)
             assert_allclose(clipped_by_hand(run, pmd.clip_grad_norm_, orders), expected, rtol=1e-5)
         assert case.largest_difference(run, whole) < 1e-5, name
@@ -92,7 +93,7 @@ def scenario_settings_that_move_gradients(world):
     layout = Layout(pipeline=2, sharding=2, split_param=True, main_grad=True)
     delayed = ("pp_configs", "delay_scale_loss", True)
     assert_trains_as_one_rank(replace(layout, settings=(delayed,)))
-    if not case.IS_PADDLE_2:
+    if not layouts.IS_PADDLE_2:
         released = ("pp_configs", "release_gradients", True)
         assert_trains_as_one_rank(replace(layout, settings=(delayed, released)))
 
@@ -133,14 +134,14 @@ def scenario_a_router_that_paddles_own_hooks_sum(world):
 
 def scenario_the_default_group_under_ep_degree(world):
     """Fleet's wrapper copies each `expert` over its own replica group."""
-    if case.IS_PADDLE_2:
+    if layouts.IS_PADDLE_2:
         pytest.skip("Paddle 2 has no ep_degree")
     assert_trains_as_one_rank(LAYOUTS["ep_degree_sequence"], group=None)
 
 
 def scenario_the_groups_of_each_layout(world):
     rank, pair = world.rank, [world.rank // 2 * 2, world.rank // 2 * 2 + 1]
-    with case.started(LAYOUTS["pipeline"]):
+    with layouts.started(LAYOUTS["pipeline"]):
         stage = [rank % 2, rank % 2 + 2]
         assert pmd.MoELayer(4, 4, 4, 2).group.ranks == stage
         assert pmd.Dispatcher(4).num_ranks == 4
@@ -148,9 +149,10 @@ def scenario_the_groups_of_each_layout(world):
         assert [one.ranks for one in pmd.expert_groups(1)] == [[rank], stage]
         with pytest.raises(ValueError, match="a divisor of a pipeline stage's size, 2"):
             pmd.expert_groups(4)
-    if not case.IS_PADDLE_2:
-        with case.started(LAYOUTS["ep_degree"]):
-            hcg, (group, replicas) = case.fleet.get_hybrid_communicate_group(), pmd.expert_groups()
+    if not layouts.IS_PADDLE_2:
+        with layouts.started(LAYOUTS["ep_degree"]):
+            hcg = layouts.fleet.get_hybrid_communicate_group()
+            group, replicas = pmd.expert_groups()
             assert group is hcg.get_expert_parallel_group() and group.ranks == pair
             assert replicas is hcg.get_moe_sharding_parallel_group()
             assert pmd.MoELayer(4, 4, 4, 2, group=group).replica_group is replicas
@@ -160,7 +162,7 @@ def scenario_sharding_keeps_each_state_once(world):
     """Adam's first moments, over all ranks, against the model. V2 pads each parameter."""
     size = sum(one.size for one in Run(ONE_RANK).values().values())
     for name, most in (("sharding_experts_2", 1), ("split_param_experts_2", 1.2)):
-        with case.started(LAYOUTS[name]):
+        with layouts.started(LAYOUTS[name]):
             run = Run(LAYOUTS[name])
             run.train(range(1))
         state = run.optimizer.state_dict()

@@ -4,8 +4,9 @@ import functools
 import math
 
 from support import layout_case as case
-from support import paddle
-from support.layout_case import LAYOUTS, ONE_RANK, Run
+from support import layouts, paddle
+from support.layout_case import Run
+from support.layouts import LAYOUTS, ONE_RANK
 from support.ranks import GLOO, NCCL, on_ranks
 from support.scalers import grad_scaler, scalers_stay_on
 from support.training_case import needs_fleet
@@ -22,7 +23,7 @@ def in_float16(run):
         with paddle.amp.auto_cast(dtype="float16"):
             return original(x)
 
-    for layer in pmd.moe_layers(run.bare).values() if not case.on_cpu() else ():
+    for layer in pmd.moe_layers(run.bare).values() if not layouts.on_cpu() else ():
         layer.forward = functools.partial(forward, layer.forward)
     return run
 
@@ -34,10 +35,10 @@ def scenario_an_overflow_in_one_expert_makes_every_rank_skip(world):
     start = whole.values()
     whole.train([1])
     # In float16, rounding differs with the placement, and may change a token's experts.
-    tolerance = case.largest_difference(whole, start) * (1e-4 if case.on_cpu() else 0.1)
+    tolerance = case.largest_difference(whole, start) * (1e-4 if layouts.on_cpu() else 0.1)
     names = ["pipeline", "split_param_experts_2", "data", "sequence", "sharding_experts_2"]
-    for name in names if case.on_cpu() else names[:2]:
-        with case.started(LAYOUTS[name]):
+    for name in names if layouts.on_cpu() else names[:2]:
+        with layouts.started(LAYOUTS[name]):
             run = in_float16(Run(LAYOUTS[name], scaler=grad_scaler(), **options))
             weight = [*pmd.moe_layers(run.bare).values()][-1].experts.parameters()[0]
             factor = math.inf if world.rank == world.size - 1 else 1.0

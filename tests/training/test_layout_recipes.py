@@ -3,7 +3,7 @@
 import re
 import warnings
 
-from support import layout_case as case
+from support import layouts
 from support.processes import ROOT
 from support.ranks import on_ranks
 from support.training_case import needs_fleet
@@ -19,7 +19,7 @@ PREAMBLE, *RECIPES = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
 def scenario_each_recipe(world):
     assert len(RECIPES) == 5
     for recipe in RECIPES:
-        if not (case.IS_PADDLE_2 and "ep_degree" in recipe):
+        if not (layouts.IS_PADDLE_2 and "ep_degree" in recipe):
             run(recipe)
 
 
@@ -34,7 +34,7 @@ def run(recipe):
         return wrapped
 
     names["wrap"] = noting
-    with case.ready_for(case.Layout()), warnings.catch_warnings():
+    with layouts.ready_for(layouts.Layout()), warnings.catch_warnings():
         warnings.filterwarnings("error", ".*(set_aux_loss_scale|distributed_optimizer|drifted)")
         exec(recipe, names)
         pmd.check_copies(names["model"])

@@ -5,7 +5,9 @@ import time
 import numpy as np
 import pytest
 from support import layout_case as case
-from support.layout_case import LAYOUTS, Run
+from support import layouts
+from support.layout_case import Run
+from support.layouts import LAYOUTS
 from support.ranks import NCCL
 from support.training_case import needs_fleet
 from support.worlds import World
@@ -29,12 +31,7 @@ def cases():
         ("gloo", name, *pair) for name in LAYOUTS for pair in PAIRS[: 4 if name in MAIN else 1]
     ]
     found += [("gpu_nccl", name, *pair) for pair in PAIRS for name in MAIN if NCCL]
-    for backend, name, *pair in found:
-        marks = [
-            pytest.mark.xdist_group(f"{backend}-{LAYOUTS[name].size}"),
-            pytest.mark.skipif(not LAYOUTS[name].is_available, reason="Paddle 2 has no ep_degree"),
-        ]
-        yield pytest.param(backend, name, *pair, marks=marks)
+    return layouts.as_params(found)
 
 
 def trains_as_one_rank(world):
@@ -43,7 +40,7 @@ def trains_as_one_rank(world):
         (getattr(pmd, world.kind), getattr(case, world.optimizer)),
     )
     expected = case.on_one_rank(layout.on_one_rank, *parts)
-    with case.started(layout):
+    with layouts.started(layout):
         run = Run(layout, *parts)
         run.train(case.STEPS)
     (world.folder / str(world.rank)).write_text(str(case.largest_difference(run, expected)))

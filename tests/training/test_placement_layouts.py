@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from support import checkpoints, copies_case, paddle
+from support import checkpoints, copies_case, layouts, paddle
 from support import layout_case as case
-from support.layout_case import LAYOUTS, Layout, Run
+from support.layout_case import Run
+from support.layouts import LAYOUTS, Layout
 from support.ranks import NCCL, on_ranks
 from support.training_case import needs_fleet
 from support.worlds import World
@@ -31,12 +32,7 @@ def cases():
     found = [("gloo", name, *PAIRS[i % 4]) for i, name in enumerate(FOUR) if name not in BOTH]
     found += [("gloo", name, *pair) for name in BOTH for pair in PAIRS[:2]]
     found += [("gpu_nccl", "split_param_experts_2", *PAIRS[0])] * bool(NCCL)
-    for backend, name, *pair in found:
-        marks = [
-            pytest.mark.xdist_group(f"{backend}-4"),
-            pytest.mark.skipif(not FOUR[name].is_available, reason="Paddle 2 has no ep_degree"),
-        ]
-        yield pytest.param(backend, name, *pair, marks=marks)
+    return layouts.as_params(found, FOUR)
 
 
 def trains_as_one_rank(world):
@@ -44,7 +40,7 @@ def trains_as_one_rank(world):
     expected = case.on_one_rank(layout.on_one_rank, *parts)
     size = copies_case.group_size(layout)
     first, second = (copies_case.draw_placement(world.rng, size) for _ in range(2))
-    with case.started(layout):
+    with layouts.started(layout):
         run = Run(layout, *parts, placement=first)
         run.train([0])
         copies_case.assert_copies_are_bit_equal(run.values())
@@ -75,7 +71,7 @@ def in_half_precision(parameters, clip):
 
 def scenario_master_weights_and_moments_move_bit_for_bit(world):
     """The CPU has no kernels for a step in half precision, so the state comes from a file."""
-    whole = Run(case.ONE_RANK, make_optimizer=in_half_precision)
+    whole = Run(layouts.ONE_RANK, make_optimizer=in_half_precision)
     pmd.save_checkpoint(world.folder / "whole", whole.model, whole.optimizer)  # makes the state
     state = whole.optimizer.state_dict()
     for tensor in (state.pop("master_weights") | state).values():
@@ -83,7 +79,7 @@ def scenario_master_weights_and_moments_move_bit_for_bit(world):
     pmd.save_checkpoint(world.folder / "whole", whole.model, whole.optimizer)
     expected = checkpoints.stored(world.folder / "whole")
     for name, kind in zip(BOTH, (pmd.MoELayer, pmd.FusedMoE, pmd.MoELayer)):
-        with case.started(FOUR[name]):
+        with layouts.started(FOUR[name]):
             run = Run(FOUR[name], kind, in_half_precision)
             pmd.load_checkpoint(world.folder / "whole", run.model, run.optimizer)
             copies_case.move(run, [1, 1, 1, 1, 0, 1, 0, 1], [1] * case.E)

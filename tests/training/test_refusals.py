@@ -7,8 +7,9 @@ from unittest import mock
 
 import pytest
 from support import layout_case as case
-from support import paddle
-from support.layout_case import LAYOUTS, Layout, Run
+from support import layouts, paddle
+from support.layout_case import Run
+from support.layouts import LAYOUTS, Layout
 from support.ranks import on_ranks
 from support.training_case import needs_fleet
 
@@ -18,7 +19,7 @@ pytestmark = needs_fleet
 
 
 def assert_refused(layout, message, **options):
-    with case.started(layout):
+    with layouts.started(layout):
         run = Run(layout, finish=False, **options)
         with pytest.raises(ValueError, match=message):
             pmd.distributed_optimizer(run.optimizer, run.model)
@@ -36,15 +37,17 @@ def scenario_settings_that_are_not_served(world):
         ("split_param_experts_2", "sharding_configs", "comm_overlap"),
         ("sharding_experts_2", "sharding_configs", "tensor_fusion"),
     ):
-        with case.started(LAYOUTS[name]):
+        with layouts.started(LAYOUTS[name]):
             run = Run(LAYOUTS[name], [None, pmd.FusedMoE], finish=False)
-            setattr(case.fleet.fleet._user_defined_strategy.hybrid_configs[section], setting, True)
+            setattr(
+                layouts.fleet.fleet._user_defined_strategy.hybrid_configs[section], setting, True
+            )
             with pytest.raises(ValueError, match=f"{section}.{setting} is not served.*False"):
                 pmd.distributed_optimizer(run.optimizer, run.model)
 
 
 def scenario_an_optimizer_that_is_not_fleets_or_is_ours_already(world):
-    with case.started(LAYOUTS["pipeline"]):
+    with layouts.started(LAYOUTS["pipeline"]):
         run = Run(LAYOUTS["pipeline"], [pmd.FusedMoE, None])
         with pytest.raises(ValueError, match=r"is a SGD.*\(fleet.distributed_optimizer\("):
             pmd.distributed_optimizer(case.sgd(run.bare.parameters(), None), run.model)
@@ -54,14 +57,14 @@ def scenario_an_optimizer_that_is_not_fleets_or_is_ours_already(world):
 
 def scenario_fleets_optimizer_alone(world):
     names = ["pipeline", "tensor", "sharding_experts_2", "split_param_data"]
-    for name in names + ["split_param_experts_2"] * case.IS_PADDLE_2:
-        with case.started(LAYOUTS[name]):
+    for name in names + ["split_param_experts_2"] * layouts.IS_PADDLE_2:
+        with layouts.started(LAYOUTS[name]):
             run = Run(LAYOUTS[name], finish=False)
             start = run.values()
             with pytest.raises(ValueError, match=r"alone would .* pmd\.distributed_optimizer"):
                 run.train(range(1))
         assert all((start[key] == values).all() for key, values in run.values().items())
-    with case.started(LAYOUTS["tensor_experts_2"]):  # data-parallel ranks are replicas here
+    with layouts.started(LAYOUTS["tensor_experts_2"]):  # data-parallel ranks are replicas here
         run = Run(LAYOUTS["tensor_experts_2"], finish=False)
         with pytest.warns(UserWarning, match=r"unscaled.* pmd\.distributed_optimizer"):
             run.train(range(1))
@@ -76,7 +79,7 @@ def scenario_each_parameters_own_norm_on_stacked_experts(world):
 
     for name, make in (("Lamb", lamb), ("ClipGradByNorm", by_norm)):
         for layout in (LAYOUTS["data"], LAYOUTS["sharding_experts_2"]):
-            with case.started(layout):
+            with layouts.started(layout):
                 options = {"make_optimizer": make, "placement": [0] * 8}  # rank 1 has no stack
                 with pytest.raises(ValueError, match=f"{name} goes by the norm .* Use MoELayer"):
                     Run(layout, [pmd.FusedMoE], **options)
@@ -85,10 +88,10 @@ def scenario_each_parameters_own_norm_on_stacked_experts(world):
 
 def scenario_a_group_across_stages(world):
     early, everyone = pmd.MoELayer(4, 4, 4, 2), paddle.distributed.get_group()
-    with case.started(LAYOUTS["pipeline"]):
+    with layouts.started(LAYOUTS["pipeline"]):
         with pytest.raises(ValueError, match="this pipeline stage has only"):
             pmd.MoELayer(4, 4, 4, 2, group=everyone)
-        optimizer = case.fleet.distributed_optimizer(case.sgd(early.parameters(), None))
+        optimizer = layouts.fleet.distributed_optimizer(case.sgd(early.parameters(), None))
         with pytest.raises(ValueError, match="this pipeline stage has only"):
             pmd.distributed_optimizer(optimizer, early)
 
@@ -99,12 +102,12 @@ def scenario_replicas_with_different_placements(world):
 
 
 def scenario_an_ep_degree_that_fleet_ignores(world):
-    if case.IS_PADDLE_2:
+    if layouts.IS_PADDLE_2:
         pytest.skip("Paddle 2 has no ep_degree")
-    strategy = case.strategy_for(Layout(sharding=4))
+    strategy = layouts.strategy_for(Layout(sharding=4))
     strategy.hybrid_configs = {"ep_degree": 2, "moe_sharding_degree": 2}
-    with case.ready_for(Layout()):
-        case.fleet.init(is_collective=True, strategy=strategy)
+    with layouts.ready_for(Layout()):
+        layouts.fleet.init(is_collective=True, strategy=strategy)
         with pytest.raises(ValueError, match=r"ignores ep_degree unless .*'order'"):
             pmd.expert_groups()
 
@@ -122,7 +125,7 @@ def scenario_group_sharded_parallel(world):
 
 
 def scenario_a_pipeline_whose_losses_were_never_scaled(world):
-    with case.started(LAYOUTS["pipeline"]):
+    with layouts.started(LAYOUTS["pipeline"]):
         with warnings.catch_warnings(record=True) as found:
             warnings.simplefilter("always")
             Run(LAYOUTS["pipeline"])
@@ -138,7 +141,7 @@ def scenario_a_pipeline_whose_losses_were_never_scaled(world):
 
 def scenario_paddles_clip_makes_routers_drift(world):
     layout = replace(LAYOUTS["data"], experts=0)
-    with case.started(layout):
+    with layouts.started(layout):
         run = Run(layout, make_optimizer=case.sgd, clip=None)
         with pytest.warns(RuntimeWarning, match=r"router.weight have drifted.*pmd.clip_grad_norm_"):
             for step in range(2):
@@ -150,7 +153,7 @@ def scenario_paddles_clip_makes_routers_drift(world):
 
 
 def scenario_any_copy_that_differs_is_named(world):
-    with case.started(LAYOUTS["tensor_experts_2"]):
+    with layouts.started(LAYOUTS["tensor_experts_2"]):
         run = Run(LAYOUTS["tensor_experts_2"])
         for name, source in (
             ("1.moe.experts.down", 1),
