@@ -14,6 +14,13 @@
 #define PMD_HOST_DEVICE inline
 #endif
 
+// On a GPU an array stays in registers only if every index into it is a constant.
+#ifdef __CUDA_ARCH__
+#define PMD_UNROLL _Pragma("unroll")
+#else
+#define PMD_UNROLL
+#endif
+
 namespace pmd {
 
 constexpr int kMaxExperts = 4096;

@@ -146,4 +146,13 @@ __device__ __forceinline__ void Wgmma(float (&sums)[kCount], uint64_t a, uint64_
   }
 }
 
+// The same for 32 terms of e4m3, which must run along the rows of both operands.
+template <bool kAdds>
+__device__ __forceinline__ void WgmmaE4M3(float (&sums)[64], uint64_t a, uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" PMD_FIRST_64
+               "}, %64, %65, %66, 1, 1;"
+               : PMD_SUMS_64(0)
+               : "l"(a), "l"(b), "n"(int{kAdds}));
+}
+
 }  // namespace pmd

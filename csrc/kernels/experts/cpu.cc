@@ -24,15 +24,16 @@ void OrderBySize(const CpuContext&, Schedule schedule) {
 }  // namespace
 }  // namespace pmd
 
-#include "kernels/experts/passes_impl.h"
+#include "kernels/experts/float8/passes_impl.h"
 
 namespace pmd {
 namespace {
 
 struct CpuBackend {
-  static constexpr int kColumnsPerSum = 64, tile_rows = kCpuTileRows;
+  static constexpr int kColumnsPerSum = 64;
   static constexpr bool kCanFuse = false;
   const CpuContext& ctx;
+  int tile_rows = kCpuTileRows;
 
   void Plan(const int32_t* offsets, const Schedule& schedule) const {
     int end = 0, count = 0;
@@ -50,6 +51,9 @@ struct CpuBackend {
   void Multiply(const Product& product, const Schedule& schedule) const {
     MultiplyOnCpu(product, schedule);
   }
+  void Multiply(const Float8Product& product, const Schedule& schedule) const {
+    MultiplyAnywhere(ctx, product, schedule);
+  }
 };
 
 }  // namespace
@@ -60,7 +64,17 @@ void GroupedMatmul(const CpuContext& ctx, const GroupedArgs& args) {
 void GroupedMatmulGrad(const CpuContext& ctx, const GroupedGradArgs& args) {
   RunPass(CpuBackend{ctx}, args);
 }
-void Mlp(const CpuContext& ctx, const MlpArgs& args) { RunPass(CpuBackend{ctx}, args); }
-void MlpGrad(const CpuContext& ctx, const MlpGradArgs& args) { RunPass(CpuBackend{ctx}, args); }
+void Mlp(const CpuContext& ctx, const MlpArgs& args) {
+  if (args.float8) return RunPass(InFloat8(CpuBackend{ctx}, args, nullptr), args);
+  RunPass(CpuBackend{ctx}, args);
+}
+void MlpGrad(const CpuContext& ctx, const MlpGradArgs& args) {
+  const MlpArgs& forward = args.forward;
+  if (forward.float8) return RunPass(InFloat8(CpuBackend{ctx}, forward, args.out_grad), args);
+  RunPass(CpuBackend{ctx}, args);
+}
+void QuantizeWeights(const CpuContext& ctx, const QuantizeWeightsArgs& args) {
+  QuantizeBlocks(ctx, args);
+}
 
 }  // namespace pmd

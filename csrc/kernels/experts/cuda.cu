@@ -29,7 +29,7 @@ void ForEachTeam(const CudaContext& ctx, int64_t count, int64_t, Body body) {
 }  // namespace
 }  // namespace pmd
 
-#include "kernels/experts/passes_impl.h"
+#include "kernels/experts/float8/passes_impl.h"
 
 namespace pmd {
 namespace {
@@ -112,6 +112,14 @@ struct CudaBackend {
     if (path == Path::kAmpere) return MultiplyOnAmpere(ctx, product, schedule, step...);
     MultiplyGeneral(ctx, product, schedule);
   }
+
+  template <typename... Step>
+  void Multiply(const Float8Product& product, const Schedule& schedule, const Step&... step) const {
+    if constexpr (kHasSm90aCode) {
+      if (path == Path::kHopper) return MultiplyOnHopper(ctx, product, schedule, step...);
+    }
+    MultiplyAnywhere(ctx, product, schedule);
+  }
 };
 
 CudaBackend BackendFor(const CudaContext& ctx, const GroupedArgs& args, const void* out_grad) {
@@ -127,6 +135,17 @@ CudaBackend BackendFor(const CudaContext& ctx, const MlpArgs& args, const void* 
   return {ctx, args.type, args.rows, Max(args.hidden, args.gate_up_width()), alignment, !out_grad};
 }
 
+// Of the tensor cores, only Hopper's serve float8.
+auto Float8BackendFor(const CudaContext& ctx, const MlpArgs& args, const void* out_grad) {
+  const Float8Operands& given = *args.float8;
+  const int alignment =
+      CommonAlignment(given.x.codes, given.gate_up.codes, given.down.codes, args.gate_up_bias,
+                      args.down_bias, args.pre_activation, args.hidden, args.inner);
+  CudaBackend backend(ctx, args.type, args.rows, 0, alignment, false);
+  if (backend.path != Path::kHopper) backend.path = Path::kGeneral;
+  return InFloat8(backend, args, out_grad);
+}
+
 }  // namespace
 
 void GroupedMatmul(const CudaContext& ctx, const GroupedArgs& args) {
@@ -136,10 +155,16 @@ void GroupedMatmulGrad(const CudaContext& ctx, const GroupedGradArgs& args) {
   RunPass(BackendFor(ctx, args.forward, args.out_grad), args);
 }
 void Mlp(const CudaContext& ctx, const MlpArgs& args) {
+  if (args.float8) return RunPass(Float8BackendFor(ctx, args, nullptr), args);
   RunPass(BackendFor(ctx, args, nullptr), args);
 }
 void MlpGrad(const CudaContext& ctx, const MlpGradArgs& args) {
-  RunPass(BackendFor(ctx, args.forward, args.out_grad), args);
+  const MlpArgs& forward = args.forward;
+  if (forward.float8) return RunPass(Float8BackendFor(ctx, forward, args.out_grad), args);
+  RunPass(BackendFor(ctx, forward, args.out_grad), args);
+}
+void QuantizeWeights(const CudaContext& ctx, const QuantizeWeightsArgs& args) {
+  QuantizeBlocks(ctx, args);
 }
 
 }  // namespace pmd

@@ -4,6 +4,7 @@
 
 #include "kernels/common/module.h"
 #include "kernels/experts/activation.h"
+#include "kernels/quantize/quantize.h"
 
 namespace pmd {
 
@@ -31,6 +32,18 @@ struct GroupedGradArgs {
   void *x_grad = nullptr, *weight_grad = nullptr, *bias_grad = nullptr;
 };
 
+// Rows [N, C] with scales [N, ceil(C / 128)]. Or the experts' matrices, transposed: [E, O, C], with
+// scales [E, ceil(O / 128), ceil(C / 128)].
+struct Float8Array {
+  uint8_t* codes = nullptr;  // e4m3
+  float* scales = nullptr;
+};
+
+struct Float8Operands {
+  Float8Array x, gate_up, down;
+  ModuleKernel<QuantizeArgs> quantize;  // for the rows that a pass makes
+};
+
 // out = activation(x @ gate_up[e] + gate_up_bias[e]) @ down[e] + down_bias[e], a row at a time.
 struct MlpArgs {
   FloatType type;
@@ -44,6 +57,8 @@ struct MlpArgs {
   const void *gate_up_bias = nullptr, *down_bias = nullptr;
   void* pre_activation = nullptr;  // optional: [num_rows, the width of gate_up]
   void* out = nullptr;             // optional: [num_rows, hidden]
+  // If set, the products are in float8, and `x`, `gate_up` and `down` point to its members.
+  const Float8Operands* float8 = nullptr;
 
   int64_t gate_up_width() const { return inner * (IsGated(activation) ? 2 : 1); }
 };
@@ -58,6 +73,21 @@ struct MlpGradArgs {
   void *gate_up_bias_grad = nullptr, *down_bias_grad = nullptr;
 };
 
+// How many values of each expert's matrix stand for it in a sample.
+constexpr int kSampleSize = 256;
+
+// Rounds matrices [E, C, O] to float8, with a scale for each 128 x 128 values.
+struct QuantizeWeightsArgs {
+  Floats weights;
+  int num_experts = 0;
+  int64_t in_width = 0, out_width = 0;
+  Float8Array out;
+  // Optional: [E, kSampleSize], which is renewed. With `skips_same`, `out` holds an earlier result,
+  // and an expert whose sample is as it was then is left alone.
+  float* sample = nullptr;
+  bool skips_same = false;
+};
+
 void GroupedMatmul(const CpuContext& ctx, const GroupedArgs& args);
 void GroupedMatmul(const CudaContext& ctx, const GroupedArgs& args);
 void GroupedMatmulGrad(const CpuContext& ctx, const GroupedGradArgs& args);
@@ -66,12 +96,15 @@ void Mlp(const CpuContext& ctx, const MlpArgs& args);
 void Mlp(const CudaContext& ctx, const MlpArgs& args);
 void MlpGrad(const CpuContext& ctx, const MlpGradArgs& args);
 void MlpGrad(const CudaContext& ctx, const MlpGradArgs& args);
+void QuantizeWeights(const CpuContext& ctx, const QuantizeWeightsArgs& args);
+void QuantizeWeights(const CudaContext& ctx, const QuantizeWeightsArgs& args);
 
 struct ExpertsModule {
   ModuleKernel<GroupedArgs> matmul;
   ModuleKernel<GroupedGradArgs> matmul_grad;
   ModuleKernel<MlpArgs> mlp;
   ModuleKernel<MlpGradArgs> mlp_grad;
+  ModuleKernel<QuantizeWeightsArgs> quantize_weights;
 };
 PMD_DECLARE_MODULE(experts, ExpertsModule);
 

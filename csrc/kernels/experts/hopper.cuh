@@ -129,21 +129,29 @@ __device__ __forceinline__ void ProduceColumns(const HopperJob<Epilogue>& job, c
   }
 }
 
+// For a consumer that has no rows of a tile. It leaves the tensor cores to the other one.
+template <typename Shape>
+__device__ __forceinline__ void SkipSteps(Ring<Shape>& ring, int steps) {
+  for (int step = 0; step < steps; ++step, ring.Advance()) {
+    WaitForPhase(ring.full(), ring.parity);
+    __syncwarp();
+    ArriveAsWarp(ring.empty());
+  }
+}
+
+template <typename Shape>
+__device__ __forceinline__ Slab SlabOf(const Ring<Shape>& ring, const Tile& tile, int warp) {
+  return {ring.base + Shape::kSlabsAt + warp * kSlabBytes, tile.out_row + warp * kSlabRows,
+          tile.height - warp * kSlabRows, tile.out_column, tile.width};
+}
+
 template <typename T, Form kForm, typename Shape, typename Epilogue, typename Unwritten>
 __device__ __forceinline__ void Consume(const HopperJob<Epilogue>& job, const Tile& tile,
                                         Ring<Shape>& ring, Unwritten& backlog, int warp) {
   const int consumer = warp / 4, steps = CeilDiv(tile.depth, kPanelSide);
-  if (consumer * kPanelSide >= tile.height) {  // leave the tensor cores to the other consumer
-    for (int step = 0; step < steps; ++step, ring.Advance()) {
-      WaitForPhase(ring.full(), ring.parity);
-      __syncwarp();
-      ArriveAsWarp(ring.empty());
-    }
-    return;
-  }
+  if (consumer * kPanelSide >= tile.height) return SkipSteps(ring, steps);
 
-  const Slab slab{ring.base + Shape::kSlabsAt + warp * kSlabBytes, tile.out_row + warp * kSlabRows,
-                  tile.height - warp * kSlabRows, tile.out_column, tile.width};
+  const Slab slab = SlabOf(ring, tile, warp);
   const int chunks_per_step = CeilDiv(Unwritten::kChunks, Max(steps, 1));
   float sums[Shape::kColumns / 2] = {};
   uint32_t in_use = 0;  // the `empty` barrier of the stage that wgmma may still be reading

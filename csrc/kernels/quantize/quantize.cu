@@ -3,8 +3,6 @@
 #include "kernels/quantize/quantize.h"
 
 #include <algorithm>
-#include <cfloat>
-#include <cmath>
 
 #include "kernels/common/slots.cuh"
 #include "kernels/gather/pack.cuh"
@@ -108,46 +106,6 @@ __device__ __forceinline__ uint32_t PeakOfBlock(const float (&values)[kLaneColum
     bits = Max(bits, __shfl_xor_sync(kAllLanes, bits, step));
   }
   return bits;
-}
-
-// Divides many values by one divisor, with the bits of a true division, in three instructions
-// each. The product with the correctly rounded reciprocal is nearly right, and one fused
-// multiply-add finds the remainder that corrects it (Markstein's method). A quotient below 2^-60
-// may be inexact, but keeps its sign, and is zero as e4m3 either way.
-struct Divisor {
-  float value, reciprocal;
-
-  // For a `value` from 2^-43 to 2^120, infinity or NaN.
-  __device__ static Divisor Of(float value) {
-    // With infinity in the remainder, every quotient would be NaN.
-    return {fminf(value, FLT_MAX), 1.0f / value};
-  }
-
-  __device__ float Into(float dividend) const {
-    const float near = dividend * reciprocal;
-    // With the remainder's signs the other way round, -0 would become 0.
-    return fmaf(fmaf(near, value, -dividend), -reciprocal, near);
-  }
-};
-
-// The first value goes in the low byte.
-__device__ __forceinline__ uint32_t FourE4M3(float a, float b, float c, float d) {
-#if __CUDA_ARCH__ >= 900 || \
-    (__CUDA_ARCH__ == 890 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201)
-  // Written so, the second conversion also packs the word. CUDA's functions take three more steps.
-  uint32_t codes;
-  asm("{\n"
-      ".reg .b16 low, high;\n"
-      "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
-      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
-      "mov.b32 %0, {low, high};\n"
-      "}"
-      : "=r"(codes)
-      : "f"(a), "f"(b), "f"(c), "f"(d));
-  return codes;
-#else
-  return E4M3Bits(a) | E4M3Bits(b) << 8 | E4M3Bits(c) << 16 | uint32_t{E4M3Bits(d)} << 24;
-#endif
 }
 
 // A lane's part of a quantised row.

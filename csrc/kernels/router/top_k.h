@@ -6,12 +6,6 @@
 
 #include "kernels/router/scores.h"
 
-#ifdef __CUDA_ARCH__
-#define PMD_UNROLL _Pragma("unroll")
-#else
-#define PMD_UNROLL
-#endif
-
 namespace pmd::router {
 
 // Experts are ranked by unsigned keys. The lowest is for one that is taken, or in a closed group.
