@@ -1,6 +1,8 @@
 #include "ops/expert_inputs.h"
 
+#include "ops/modules.h"
 #include "ops/routing.h"
+#include "paddle/float8.h"
 
 namespace pmd {
 namespace {
@@ -17,10 +19,31 @@ Activation ActivationOf(const std::string& name) {
   return Activation::kRelu;
 }
 
+// The last `blocked` axes of the codes have a scale for each 128 values.
+Float8Array Float8ArrayOf(const Device& device, Float8Pair pair, const std::string& name,
+                          int blocked) {
+  device.RequireHere(pair.scale, name.c_str());
+  RequireDtype(pair.scale, name.c_str(), {DataType::FLOAT32});
+  Shape blocks = pair.codes.shape();
+  for (auto size = blocks.end() - blocked; size != blocks.end(); ++size) {
+    *size = CeilDiv(*size, int64_t{kColumnsPerScale});
+  }
+  RequireShape(pair.scale, name.c_str(), "one scale for each block", blocks);
+  return {DataOf<uint8_t>(pair.codes), DataOf<float>(pair.scale)};
+}
+
+Float8Array Float8RowsOf(const Device& device, Float8Pair rows, const Shape& shape) {
+  device.RequireHere(rows.codes, "rows");
+  RequireDtype(rows.codes, "rows", {kE4M3Dtype, DataType::UINT8});
+  RequireShape(rows.codes, "rows", "x's shape", shape);
+  return Float8ArrayOf(device, rows, "the rows' scale", 1);
+}
+
 }  // namespace
 
 Shape RequireMatrices(const Device& device, const Tensor& matrices, const char* name,
                       const char* form, const Shape& expected, DataType dtype) {
+  PMD_REQUIRE(matrices.defined(), name, " is missing");
   device.RequireHere(matrices, name);
   PMD_REQUIRE(matrices.dtype() == dtype, name, " has dtype ", NameOf(matrices.dtype()),
               "; expected ", NameOf(dtype), ", which x has");
@@ -30,6 +53,16 @@ Shape RequireMatrices(const Device& device, const Tensor& matrices, const char* 
   PMD_REQUIRE(InRange(shape[1] - 1, kMaxWidth) && InRange(shape[2] - 1, kMaxWidth), name,
               " has shape ", ShapeText(shape), "; expected widths from 1 to 2^30");
   return shape;
+}
+
+Shape RequireFloat8Matrices(const Device& device, Float8Pair matrices, const std::string& name,
+                            const char* form, const Shape& expected, Float8Array& found) {
+  const std::string codes = name + "_codes";
+  RequireDtype(matrices.codes, codes.c_str(), {DataType::UINT8});
+  const Shape shape = RequireMatrices(device, matrices.codes, codes.c_str(), form,
+                                      {expected[0], expected[2], expected[1]}, DataType::UINT8);
+  found = Float8ArrayOf(device, matrices, name + "_scale", 2);
+  return {shape[0], shape[2], shape[1]};
 }
 
 const void* BiasOf(const Device& device, const Tensor& bias, const char* name, const char* form,
@@ -58,21 +91,34 @@ MlpArgs MlpOf(const Device& device, const Tensor& x, const MlpTensors& mlp,
   args.type = FloatsOf(x, "x").type;
   args.activation = ActivationOf(activation);
   const DataType dtype = x.dtype();
-  const Shape down =
-      RequireMatrices(device, mlp.down, "down", "[E, I, H]", {kAny, kAny, args.hidden}, dtype);
+  const bool is_gated = IsGated(args.activation);
+  Shape down{kAny, kAny, args.hidden};
+  if (Float8Tensors* const given = mlp.float8) {
+    Float8Operands& found = given->operands;
+    found.x = Float8RowsOf(device, given->x, x.shape());
+    down = RequireFloat8Matrices(device, given->down, "down", "[E, H, I]", down, found.down);
+    RequireFloat8Matrices(device, given->gate_up, "gate_up", is_gated ? "[E, 2I, H]" : "[E, I, H]",
+                          {down[0], args.hidden, down[1] * (1 + is_gated)}, found.gate_up);
+    found.quantize = PMD_MODULE(quantize).quantize;
+    args.float8 = &found;
+    args.x = &found.x, args.gate_up = &found.gate_up, args.down = &found.down;
+  } else {
+    args.x = DataOf(x), args.gate_up = DataOf(mlp.gate_up), args.down = DataOf(mlp.down);
+  }
+  if (!mlp.float8 || IsGiven(mlp.down)) {
+    down = RequireMatrices(device, mlp.down, "down", "[E, I, H]", down, dtype);
+  }
   const int64_t experts = args.rows.num_experts = down[0];
   args.inner = down[1];
-  const bool is_gated = IsGated(args.activation);
-  RequireMatrices(device, mlp.gate_up, "gate_up", is_gated ? "[E, H, 2I]" : "[E, H, I]",
-                  {experts, args.hidden, args.gate_up_width()}, dtype);
+  if (!mlp.float8 || IsGiven(mlp.gate_up)) {
+    RequireMatrices(device, mlp.gate_up, "gate_up", is_gated ? "[E, H, 2I]" : "[E, H, I]",
+                    {experts, args.hidden, args.gate_up_width()}, dtype);
+  }
   args.gate_up_bias =
       BiasOf(device, mlp.gate_up_bias, "gate_up_bias", is_gated ? "[E, 2I]" : "[E, I]",
              {experts, args.gate_up_width()}, dtype);
   args.down_bias =
       BiasOf(device, mlp.down_bias, "down_bias", "[E, H]", {experts, args.hidden}, dtype);
-  args.x = DataOf(x);
-  args.gate_up = DataOf(mlp.gate_up);
-  args.down = DataOf(mlp.down);
   return args;
 }
 

@@ -17,9 +17,25 @@ const void* BiasOf(const Device& device, const Tensor& bias, const char* name, c
 ExpertRows ExpertRowsOf(const Device& device, const Tensor& offsets, int64_t num_experts,
                         int64_t num_rows);
 
-// The matrices and biases of the experts' two layers.
+struct Float8Pair {
+  const Tensor &codes, &scale;
+};
+
+// What float8 products read in place of x, gate_up and down.
+struct Float8Tensors {
+  Float8Pair x, gate_up, down;
+  Float8Operands operands{};  // MlpOf fills these in
+};
+
+// Matrices [E, O, C], as pmd_quantize_weights gives them. `expected` and the result are [E, C, O].
+Shape RequireFloat8Matrices(const Device& device, Float8Pair matrices, const std::string& name,
+                            const char* form, const Shape& expected, Float8Array& found);
+
+// The matrices and biases of the experts' two layers. With `float8`, x and the matrices are there
+// only to get their gradients, and the matrices may be absent.
 struct MlpTensors {
   const Tensor &gate_up, &down, &gate_up_bias, &down_bias;
+  Float8Tensors* float8 = nullptr;
 };
 
 // All but the rows, the slots and the results.

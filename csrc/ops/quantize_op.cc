@@ -84,12 +84,6 @@ Tensors DequantizeOp(const Tensor& rows, const Tensor& scale, const std::string&
   return {out};
 }
 
-// Paddle 2.6 cannot trace a function that returns the result of an operator with no gradient
-// operator, even if nothing needs a gradient. So each has this one.
-Tensors RefuseGradient(const Tensor&, const Tensor&) {
-  RaiseValueError("float8 rows and their scales carry no gradient");
-}
-
 Shapes QuantizeShapes(const Shape& x) { return {x, ScaleShape(x)}; }
 Dtypes QuantizeDtypes(DataType) { return {kE4M3Dtype, DataType::FLOAT32}; }
 

@@ -42,10 +42,15 @@ def expert_mlp(
     down_bias: MaybeTensor,
     activation: str,
     capacity: int,
+    *float8: Tensor,
 ) -> list[Tensor]:
-    """The tokens' sums, and `[E + 1]` counts: each expert's kept slots, then the number dropped."""
-    inputs = (x, expert_idx, weights, gate_up, down, gate_up_bias, down_bias)
-    return _call("pmd_expert_mlp", inputs, (0, 2, 3, 4, 5, 6), activation, capacity)[:2]
+    """The tokens' sums, and `[E + 1]` counts: each expert's kept slots, then the number dropped.
+
+    `float8` is nothing, or the codes and the scales of `x`, `gate_up` and `down`.
+    """
+    name = "pmd_float8_expert_mlp" if float8 else "pmd_expert_mlp"
+    inputs = (x, expert_idx, weights, gate_up, down, gate_up_bias, down_bias, *float8)
+    return _call(name, inputs, (0, 2, 3, 4, 5, 6), activation, capacity)[:2]
 
 
 @operator_call
@@ -57,6 +62,8 @@ def expert_rows(
     gate_up_bias: MaybeTensor,
     down_bias: MaybeTensor,
     activation: str,
+    *float8: Tensor,
 ) -> Tensor:
-    inputs = (rows, expert_offsets, gate_up, down, gate_up_bias, down_bias)
-    return _call("pmd_expert_rows", inputs, (0, 2, 3, 4, 5), activation)[0]
+    name = "pmd_float8_expert_rows" if float8 else "pmd_expert_rows"
+    inputs = (rows, expert_offsets, gate_up, down, gate_up_bias, down_bias, *float8)
+    return _call(name, inputs, (0, 2, 3, 4, 5), activation)[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .._paddle import Tensor, paddle
 from .._paddle.tracing import operator_call
-from .functions import call
+from .functions import FUNCTIONS, call
 
 
 def constants(results: list[Tensor]) -> list[Tensor]:
@@ -27,6 +27,17 @@ def quantize_permute(
 ) -> list[Tensor]:
     """The experts' rows and their scales."""
     return constants(call("pmd_quantize_permute", x, row_map, expert_indices, power_of_two))
+
+
+@operator_call
+def quantize_weights(weights: Tensor) -> list[Tensor]:
+    """From `[E, C, O]`, the codes `[E, O, C]` and their scales."""
+    return constants(call("pmd_quantize_weights", weights))
+
+
+def requantize(weights: Tensor, earlier: list[Tensor], *, skips_same: bool) -> list[Tensor]:
+    """The same, with a sample of the weights, in the tensors of any `earlier` call."""
+    return FUNCTIONS["requantize"](weights, *(earlier or [None] * 3), skips_same)
 
 
 @operator_call

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import _arguments as check
 from .._native import experts
 from .._paddle import amp_dtype, dtype_name, paddle
 from .._paddle.tracing import untraced
+from .quantize import Pair, quantize
 
 ACTIVATIONS = {"swiglu": 2, "clamped_swiglu": 2, "gelu": 1, "relu": 1}
 """For each activation, how many times I the width of `gate_up` is."""
@@ -23,6 +24,28 @@ def _operands(**given: Any) -> list[Any]:
                 value = value.astype(half)
         tensors.append(value)
     return tensors
+
+
+class Float8Operands(NamedTuple):
+    """Has the experts multiply in float8. Their wide operands then only receive gradients."""
+
+    gate_up: Pair
+    down: Pair
+    rows: Pair | None = None  # unless they are still to be quantised
+
+
+def _mlp_operands(x: Any, float8: Float8Operands | None, **matrices: Any) -> tuple[Any, ...]:
+    """`x`, a list of the matrices and biases, and one of what the operators take for `float8`."""
+    if float8 is None:
+        x, *wide = _operands(x=x, **matrices)
+        return x, wide, []
+    if amp_dtype() and paddle.in_dynamic_mode():  # cast no matrix that gets no gradient
+        for name in ("gate_up", "down"):
+            if not paddle.is_grad_enabled() or getattr(matrices[name], "stop_gradient", True):
+                matrices[name] = None
+    wide = [None if one is None else _operands(**{name: one})[0] for name, one in matrices.items()]
+    (x,) = _operands(x=x)
+    return x, wide, [*(float8.rows or quantize(x.detach())), *float8.gate_up, *float8.down]
 
 
 @untraced
@@ -114,11 +137,12 @@ def routed_mlp(
     gate_up_bias: paddle.Tensor | None = None,
     down_bias: paddle.Tensor | None = None,
     capacity: int | None = None,
+    float8: Float8Operands | None = None,
 ) -> tuple[paddle.Tensor, paddle.Tensor]:
     """`expert_mlp`, in which an expert over `capacity` keeps its highest weights. It also gives
     int32 `[E + 1]` counts: each expert's kept slots, then the number dropped."""
-    x, gate_up, down, gate_up_bias, down_bias = _operands(
-        x=x, gate_up=gate_up, down=down, gate_up_bias=gate_up_bias, down_bias=down_bias
+    x, matrices, codes = _mlp_operands(
+        x, float8, gate_up=gate_up, down=down, gate_up_bias=gate_up_bias, down_bias=down_bias
     )
     if amp_dtype() and check.tensor(weights, "weights").dtype not in (x.dtype, paddle.float32):
         weights = weights.astype("float32")
@@ -126,9 +150,10 @@ def routed_mlp(
         x,
         check.per_slot(expert_idx, "expert_idx"),
         check.tensor(weights, "weights"),
-        *(gate_up, down, gate_up_bias, down_bias),
+        *matrices,
         check.one_of(activation, "activation", *ACTIVATIONS),
         check.optional_integer(capacity, "capacity", 0),
+        *codes,
     )
     return out, counts
 
@@ -143,11 +168,12 @@ def expert_rows(
     activation: str = "swiglu",
     gate_up_bias: paddle.Tensor | None = None,
     down_bias: paddle.Tensor | None = None,
+    float8: Float8Operands | None = None,
 ) -> paddle.Tensor:
     """Each expert on its rows, as a dispatch gives them. Rows of no expert give zeros."""
-    rows, gate_up, down, gate_up_bias, down_bias = _operands(
-        rows=rows, gate_up=gate_up, down=down, gate_up_bias=gate_up_bias, down_bias=down_bias
+    rows, matrices, codes = _mlp_operands(
+        rows, float8, gate_up=gate_up, down=down, gate_up_bias=gate_up_bias, down_bias=down_bias
     )
     offsets = check.tensor(expert_offsets, "expert_offsets")
     activation = check.one_of(activation, "activation", *ACTIVATIONS)
-    return experts.expert_rows(rows, offsets, gate_up, down, gate_up_bias, down_bias, activation)
+    return experts.expert_rows(rows, offsets, *matrices, activation, *codes)
