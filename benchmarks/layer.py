@@ -3,7 +3,8 @@
 Everything is bfloat16 and SwiGLU, with the router included. A step is the forward pass and every
 gradient. The floor is cuBLAS's time for the experts' products alone. Times are from a CUDA graph,
 except in the column "eager". "Zipf" makes expert e about e + 1 times less likely than expert 0.
-"sm_80" runs our kernels for GPUs before Hopper.
+"sm_80" runs our kernels for GPUs before Hopper. "float8" has `float8_experts`, beside the same
+floor. Its step includes quantising the weights, as a step with no accumulation does.
 """
 
 from __future__ import annotations
@@ -25,13 +26,13 @@ from paddle_moe_dispatch._native.functions import force_plain_kernels
 from paddle_moe_dispatch._paddle import paddle
 
 ONE = 0x3F80  # in bfloat16
-COLUMNS = ["ours", "eager", "Zipf", "sm_80", "PyTorch"]
+COLUMNS = ["ours", "eager", "Zipf", "sm_80", "float8", "PyTorch"]
 
 
-def make_layer(shape: LayerShape) -> pmd.FusedMoE:
+def make_layer(shape: LayerShape, is_float8: bool) -> pmd.FusedMoE:
     """The experts' values are drawn on the GPU in one go, which is quicker than the layer's way."""
     with paddle.LazyGuard():
-        layer = pmd.FusedMoE(*shape[2:], renormalize=True)
+        layer = pmd.FusedMoE(*shape[2:], renormalize=True, float8_experts=is_float8)
     zeros = paddle.nn.initializer.Constant(0)
     layer.router.weight = layer.create_parameter(layer.router.weight.shape, None, "float32")
     for name, lazy in list(layer.experts.named_parameters()):
@@ -42,8 +43,10 @@ def make_layer(shape: LayerShape) -> pmd.FusedMoE:
     return layer
 
 
-def make_passes(shape: LayerShape) -> tuple[pmd.FusedMoE, dict[str, Callable[[], object]]]:
-    layer = make_layer(shape)
+def make_passes(
+    shape: LayerShape, is_float8: bool = False
+) -> tuple[pmd.FusedMoE, dict[str, Callable[[], object]]]:
+    layer = make_layer(shape, is_float8)
     size = (shape.tokens, shape.hidden)
     tokens = np.random.default_rng(0).choice(draw_bfloat16(1, 1 << 16)[0], size)
     tokens[:, 0] = ONE  # so the router's first row acts as a bias
@@ -86,6 +89,16 @@ def time_shape(shape: LayerShape) -> Times:
     return times | {"saved": held / 2**20}
 
 
+def time_float8(shape: LayerShape) -> Times:
+    (layer, passes), times = make_passes(shape, is_float8=True), {}
+    set_router(layer, zipf=False)
+    for work, set_mode in (("inference", layer.eval), ("step", layer.train)):
+        set_mode()
+        passes[work]()
+        times[f"float8/{work}"] = timing.graph_us(passes[work], 1)
+    return times
+
+
 def print_table(results: dict[LayerShape, Times], work: str) -> None:
     print(f"\n{work:<18}{'floor ms':>10}{'ours ms':>10}", *(f"{one:>8}" for one in COLUMNS))
     ratios = {}
@@ -113,13 +126,13 @@ def main() -> None:
         shapes = [LayerShape("given", *options.shape)]
     results = {}
     for shape in shapes:
-        results[shape] = time_shape(shape)
+        results[shape] = time_shape(shape) | time_float8(shape)
         print(shape.name, {key: round(one) for key, one in results[shape].items()}, file=sys.stderr)
         paddle.device.cuda.empty_cache()
     program = str(Path(__file__).with_name("layer_peers.py"))
     for shape, times in zip(shapes, torch_peers.measure("layer", shapes, "cuda", program)):
         results[shape] |= times
-    print(f"{timing.device_name()}; the last five columns are multiples of the floor")
+    print(f"{timing.device_name()}; the last six columns are multiples of the floor")
     for work in ("inference", "step"):
         print_table(results, work)
 

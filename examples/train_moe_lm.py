@@ -39,6 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--steps", type=int, default=600, help="the step to stop at; default: %(default)s")
     add("--batch", type=int, default=32, help="sequences over all ranks; default: %(default)s")
     add("--save-every", type=int, default=100, help="steps; default: %(default)s")
+    add("--float8", action="store_true", help="multiply the experts in float8")
     fleet_layout.add_flags(parser)
     arguments = parser.parse_args()
     if min(arguments.steps, arguments.batch, arguments.save_every) < 1:
@@ -61,7 +62,9 @@ def build(arguments: argparse.Namespace) -> tuple[Any, Any]:
     """The model and its optimizer, in fleet's wrappers."""
     group, _ = pmd.expert_groups(arguments.expert_parallel)
     paddle.seed(1)
-    model = moe_lm.LanguageModel(group=group, sequence_parallel=arguments.sequence_parallel)
+    model = moe_lm.LanguageModel(
+        group=group, sequence_parallel=arguments.sequence_parallel, float8_experts=arguments.float8
+    )
     pmd.set_aux_loss_scale(model, 1 / arguments.accumulate)
     if arguments.pipeline > 1:
         model = moe_lm.pipeline_stage(model)

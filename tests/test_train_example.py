@@ -35,7 +35,7 @@ def test_it_trains_on_two_ranks_and_resumes_on_one(backend, tmp_path):
     command = [*program, "--output", str(tmp_path), "--batch", "4"]
     run_local_ranks([*command, "--steps", "10"], 2, on_gpu=backend != "gloo", timeout=120)
     first = losses()
-    printed = output_of(*command, "--steps", "20", **variables_for(backend))
+    printed = output_of(*command, "--steps", "20", "--float8", **variables_for(backend))
     assert "resumed at step 10" in printed
     assert losses()[:10] == first and len(losses()) == 20 and losses()[-1] < first[0] - 1
     require_cpu_predictor()

@@ -18,10 +18,10 @@ def scale_of(scaler: Any) -> paddle.Tensor | None:
     return scaler._scale if scaler.is_enable() else None
 
 
-class KeepsFloat32(KeyAdapter):
-    """A layer whose buffer `float32_buffer` stays float32, and loads from any float dtype."""
+class KeepsDtypes(KeyAdapter):
+    """A layer whose buffers of the names in `kept_buffers` are never cast."""
 
-    float32_buffer: str
+    kept_buffers: tuple[str, ...] = ()
 
     def __init__(self) -> None:
         super().__init__()
@@ -30,24 +30,33 @@ class KeepsFloat32(KeyAdapter):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         _let_astype_spare_buffers()
-        if _is_other_than_float32(kept := self._kept()):  # 0.1.0 let it be cast
-            overwrite(kept, _as_float32(kept))
 
-    def _kept(self) -> Any:
-        return self._buffers.get(self.float32_buffer)
+    def _kept(self) -> dict[str, paddle.Tensor]:
+        held = {name: self._buffers.get(name) for name in self.kept_buffers}
+        return {name: one for name, one in held.items() if one is not None}
 
     def _apply(self, convert: Callable[..., Any], *arguments: Any, **options: Any) -> None:
         """Every cast and move but `astype` comes through here."""
 
         def sparing(tensor: paddle.Tensor, device: Any, dtype: Any, blocking: Any) -> Any:
-            return convert(tensor, device, None if tensor is self._kept() else dtype, blocking)
+            is_kept = any(tensor is one for one in self._kept().values())
+            return convert(tensor, device, None if is_kept else dtype, blocking)
 
         super()._apply(sparing, *arguments, **options)
 
+
+class KeepsFloat32(KeepsDtypes):
+    """Its kept buffers are float32, and load from any float dtype."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for kept in filter(_is_other_than_float32, self._kept().values()):  # 0.1.0 let them be cast
+            overwrite(kept, _as_float32(kept))
+
     def adapt_keys(self, state: dict[str, Any], prefix: str) -> list[str]:
-        key = prefix + self.float32_buffer
-        if _is_other_than_float32(state.get(key)):
-            state[key] = _as_float32(state[key])
+        for key in (prefix + name for name in self.kept_buffers):
+            if _is_other_than_float32(state.get(key)):
+                state[key] = _as_float32(state[key])
         return []
 
 
@@ -70,14 +79,14 @@ def _let_astype_spare_buffers() -> None:
 
     @functools.wraps(original)
     def astype(self: Any, *arguments: Any, **options: Any) -> Any:
-        owners = [one for one in self.sublayers(True) if isinstance(one, KeepsFloat32)]
-        hidden = [(one, one._kept()) for one in owners if one._kept() is not None]
-        for owner, _ in hidden:
-            owner._buffers[owner.float32_buffer] = None
+        owners = [one for one in self.sublayers(True) if isinstance(one, KeepsDtypes)]
+        hidden = [(one, one._kept()) for one in owners]
+        for owner, buffers in hidden:
+            owner._buffers.update(dict.fromkeys(buffers))
         try:
             return original(self, *arguments, **options)
         finally:
-            for owner, buffer in hidden:
-                owner._buffers[owner.float32_buffer] = buffer
+            for owner, buffers in hidden:
+                owner._buffers.update(buffers)
 
     paddle.nn.Layer.astype = astype

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .._paddle import paddle
+from .._paddle.changes import note_change
 from .gathering import gather
 from .loading import Load
 from .saving import Save
@@ -80,6 +81,7 @@ def load_checkpoint(
         >>> first.router.weight.tolist() == second.router.weight.tolist()
         True
     """
+    note_change()
     with Load(Path(directory), model, optimizer) as load:
         return load.run(progress)
 

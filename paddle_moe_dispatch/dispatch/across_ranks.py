@@ -55,7 +55,10 @@ class AcrossRanks:
         arrival = move()
         came, headers = arrival.unpacked, arrival.headers
         is_pair = request.scale is not None or (request.quantizes and not request.widens)
-        if request.widens:
+        kept = (came.rows, came.scales) if request.widens and request.keeps_float8 else None
+        if kept:
+            came = came._replace(rows=empty(came.rows.shape, request.x.dtype, came.rows.place))
+        elif request.widens:
             came = came._replace(rows=dequantize((came.rows, came.scales), request.x.dtype))
         if headers is None and self.guard.is_checking():
             arrival.read_headers()  # raises now, since a rank that refused joins no later check
@@ -82,7 +85,11 @@ class AcrossRanks:
                 tie=tie,
                 weights_tie=tie,
             )
-            return _dispatched(results["rows"], came.scales if is_pair else None, handle)
+            if not kept:
+                return _dispatched(results["rows"], came.scales if is_pair else None, handle)
+            sent = _dispatched(*kept, handle)
+            sent.stand_in = results["rows"]
+            return sent
 
         results = {"rows": came.rows, "weights": came.weights}
         return self._sending(arrival.path, wanted, results, finish)

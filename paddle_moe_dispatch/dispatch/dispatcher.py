@@ -85,6 +85,7 @@ class Dispatcher:
 
     num_parts = 1
     float8_dispatch = False
+    keeps_float8 = False  # a layer's: `float8_dispatch` then gives a pair and `sent.stand_in`
     _levels = 0  # the size of a node, if rows cross in two levels
 
     def __init__(
@@ -240,6 +241,7 @@ class Dispatcher:
                 self.name,
                 self._levels,
                 self.num_parts,
+                self.keeps_float8,
             )
         except Exception as error:
             self._refuse(error, along_route=False)

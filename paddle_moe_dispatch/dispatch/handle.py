@@ -105,6 +105,9 @@ class Dispatched:
         ([0, 2, 2, 4], [[1, 0, 1]])
     """
 
+    # For a layer with float8 experts: unwritten rows, which take the gradient for the pair.
+    stand_in: paddle.Tensor | None = None
+
     def __init__(self, tokens: Rows, handle: Handle) -> None:
         self.tokens = tokens
         self.tokens_per_expert = handle.tokens_per_expert

@@ -32,6 +32,7 @@ class Request(NamedTuple):
     name: str = ""  # the Dispatcher's, as are the rest
     ranks_per_node: int = 0  # where rows cross in two levels
     num_parts: int = 1
+    keeps_float8: bool = False  # rows that would be widened are not, but still have a gradient
 
     def plan(self, place: Any, rank: int, *, host_reads: bool) -> tuple[Plan, Payload]:
         """This makes every check of the tensors: after it, the rank can no longer refuse."""

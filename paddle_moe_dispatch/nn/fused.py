@@ -17,12 +17,13 @@ from .._paddle.tensors import is_on
 from .._paddle.tracing import eager_only
 from ..checkpoint.pretrained.block import Origin
 from ..dispatch.handle import Counts, Dispatched
-from ..ops.experts import ACTIVATIONS, expert_rows, routed_mlp
+from ..ops.experts import ACTIVATIONS, Float8Operands, expert_rows, routed_mlp
 from ..ops.permutation import permute, permute_weights, unpermute
-from ..ops.quantize import through_float8
+from ..ops.quantize import Pair, through_float8
 from ..ops.route import routemap_digest
 from ..ops.shapes import cast
 from .experts import scale_rows
+from .float8 import Float8Experts, QuantizingExperts
 from .layer import MoELayer
 from .pretrained import gather_block, load_block
 from .stacked import StackedExperts
@@ -44,6 +45,10 @@ class FusedMoE(MoELayer):
         activation: `"swiglu"`, `"clamped_swiglu"`, `"gelu"` or `"relu"`, as for `expert_mlp`. A
             shared expert is a `SwiGLU` in any case.
         expert_bias: add a bias after each of an expert's two products.
+        float8_experts: the routed experts multiply in float8, forward and backward. Rows then
+            cross ranks as float8 too, unless `float8_dispatch=False` or `weights_on_input`.
+        float8_weights: the same for inference, with the matrices held as float8 alone. They get
+            no gradient, and come from `from_pretrained`, `set_state_dict` or a checkpoint.
         options: every keyword of `MoELayer` but `experts`. Here `always_check` is off by default.
 
     Returns:
@@ -69,6 +74,7 @@ class FusedMoE(MoELayer):
 
     _checks_by_default = False  # a check makes the host wait, and no code of the user's needs it
     origin: Origin | None = None
+    float8_experts = False
 
     def __init__(
         self,
@@ -79,12 +85,23 @@ class FusedMoE(MoELayer):
         *,
         activation: str = "swiglu",
         expert_bias: bool = False,
+        float8_experts: bool | None = None,
+        float8_weights: bool = False,
         **options: Any,
     ) -> None:
         if "experts" in options:
             raise TypeError("FusedMoE has no option experts; use MoELayer for experts of your own")
+        float8_weights = check.flag(float8_weights, "float8_weights")
+        is_float8 = float8_weights
+        if float8_experts is not None:
+            is_float8 = check.flag(float8_experts, "float8_experts")
+        if float8_weights and not is_float8:
+            raise ValueError("float8_weights needs float8_experts, which is False")
+        # The experts would round the rows in the same way, unless the rows are scaled first.
+        keeps_rows = is_float8 and not options.get("weights_on_input")
+        options.setdefault("float8_dispatch", keeps_rows)
         stack = partial(
-            StackedExperts,
+            Float8Experts if float8_weights else QuantizingExperts if is_float8 else StackedExperts,
             check.integer(hidden_size, "hidden_size", 1),
             check.integer(intermediate_size, "intermediate_size", 1),
             activation=check.one_of(activation, "activation", *ACTIVATIONS),
@@ -92,6 +109,8 @@ class FusedMoE(MoELayer):
         )
         sizes = hidden_size, intermediate_size, num_experts, top_k
         super().__init__(*sizes, experts=stack, **options)
+        self.float8_experts = is_float8
+        self.dispatcher.keeps_float8 = keeps_rows
 
     @classmethod
     def from_pretrained(
@@ -150,7 +169,8 @@ class FusedMoE(MoELayer):
             with self.dispatcher.guard():
                 sendable = self._ready_for_experts(rows)
             return cast(self._mix_by_dispatch(sendable, expert_idx, weights), rows.dtype)
-        x = through_float8(rows) if self.dispatcher.float8_dispatch else rows
+        rounds = self.dispatcher.float8_dispatch and not self.dispatcher.keeps_float8
+        x = through_float8(rows) if rounds else rows
         if self.weights_on_input:
             out = self._mix_scaled_rows(x, expert_idx, weights)
         else:
@@ -159,13 +179,16 @@ class FusedMoE(MoELayer):
             self._keep_on_device(counts)
         return cast(out, rows.dtype)  # under `auto_cast`, as `MoELayer` does
 
-    def _apply_experts(self, function: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
-        experts = self.experts
+    def _apply_experts(
+        self, function: Callable[..., Any], *inputs: Any, pair: Pair | None = None, **options: Any
+    ) -> Any:
+        experts, float8 = self.experts, self.experts.float8_operands()
         return function(
             *(*inputs, experts.gate_up, experts.down),
             activation=experts.activation,
             gate_up_bias=experts.gate_up_bias,
             down_bias=experts.down_bias,
+            float8=float8 and Float8Operands(float8.gate_up, float8.down, pair),
             **options,
         )
 
@@ -195,21 +218,27 @@ class FusedMoE(MoELayer):
             return tensor.dtype if is_kept else getattr(paddle, str(half))
 
         dtype, place = dtype_in_products(rows), place_for([rows])
-        for name, parameter in self.experts.named_parameters():
-            if not is_on(parameter, place):
-                raise ValueError(f"x is on {place}, but experts.{name} is on {parameter.place}")
+        parameters = list(self.experts.named_parameters())
+        for name, tensor in (*parameters, *self.experts.named_buffers()):
+            if not is_on(tensor, place):
+                raise ValueError(f"x is on {place}, but experts.{name} is on {tensor.place}")
+        for name, parameter in parameters:
             if dtype_in_products(parameter) != dtype:
                 raise TypeError(
                     f"x is {dtype_name(rows.dtype)}, but experts.{name} is"
                     f" {dtype_name(parameter.dtype)}; expected one dtype"
                 )
+        if self.float8_experts:
+            check.one_of(dtype_name(dtype), "x's dtype", *check.FLOATS)
         return cast(rows, dtype)
 
     def _run_experts(self, sent: Dispatched) -> paddle.Tensor:
-        tokens: paddle.Tensor = sent.tokens
+        pair: Any = None if sent.stand_in is None else sent.tokens
+        tokens: paddle.Tensor = sent.tokens if pair is None else sent.stand_in
         if not self.experts.expert_ids:
             return tokens  # no slot came here, so `combine` reads none of these rows
-        return cast(self._apply_experts(expert_rows, tokens, sent.expert_offsets), tokens.dtype)
+        y = self._apply_experts(expert_rows, tokens, sent.expert_offsets, pair=pair)
+        return cast(y, tokens.dtype)
 
     def _keep_counts(self, sent: Dispatched) -> None:
         self._latest["counts"] = sent.handle.read_counts  # `sent` would keep its rows alive

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,9 +16,12 @@ from .._native.tensors import empty, read, upload
 from .._paddle import current_place, dtype_name, paddle
 from .._paddle.layers import deferred_init, give_memory, initialize
 from ..checkpoint.pretrained.block import Origin, Part, PublishedBlock
+from ..checkpoint.pretrained.encodings import BLOCK, from_float8
 from ..comm.agreement import on_every_rank, require_same
 from ..comm.collectives import broadcast_bytes
+from ..ops.float8_weights import quantize_weights
 from ..training import groups
+from .float8 import MATRICES, Float8Experts
 from .layer import MoELayer
 from .stacked import put_rows
 
@@ -54,6 +58,8 @@ def load_block(
         with deferred_init():
             layer = make_layer(**block.arguments | options)
         _fill(layer, block, dtypes)
+        if isinstance(layer.experts, Float8Experts):
+            _fill_float8(layer.experts, block)
         loaded.append((layer, block.origin))
         return f"{block.origin.prefix} as {dtypes['experts.down']}"
 
@@ -80,7 +86,7 @@ def _fill(layer: MoELayer, block: PublishedBlock, dtypes: dict[str, str]) -> Non
         return upload(bits, current_place())
 
     for key, tensor in layer.state_dict().items():
-        if key not in dtypes:  # a subclass's own
+        if key not in dtypes:  # a subclass's own, or float8
             initialize(tensor)
             continue
         shape, dtype = list(tensor.shape), dtypes[key]
@@ -91,6 +97,22 @@ def _fill(layer: MoELayer, block: PublishedBlock, dtypes: dict[str, str]) -> Non
         else:
             memory = load((key, None), shape)
         give_memory(tensor, memory)
+
+
+def _fill_float8(experts: Float8Experts, block: PublishedBlock) -> None:
+    """With the published bits where their blocks are the layer's, and otherwise by quantising."""
+    for matrix in MATRICES:
+        stacks = experts.pair(matrix)
+        for row, expert in enumerate(experts.expert_ids):
+            part, place = (f"experts.{matrix}", expert), stacks[0].place
+            if stored := block.read_float8(part):
+                pair = tuple(upload(one[None], place) for one in stored)
+            else:
+                values = np.empty([1, *stacks[0].shape[:0:-1]], np.float32)
+                block.read(part, values[0])
+                pair = quantize_weights(upload(values, place))
+            for stack, one in zip(stacks, pair):
+                put_rows(stack, row, one)
 
 
 def gather_block(
@@ -106,6 +128,12 @@ def gather_block(
             f"experts.{name}": [list(stack.shape)[1:], dtype_name(stack.dtype)]
             for name, stack in layer.experts.named_parameters()
         }
+        if isinstance(layer.experts, Float8Experts) and layer.experts.expert_ids:
+            for name in MATRICES:
+                stacks[f"experts.{name}"] = [
+                    list(layer.experts.pair(name)[0].shape)[:0:-1],
+                    "float32",
+                ]
         return {"block": origin.prefix, "ids": layer.experts.expert_ids, "stacks": stacks}
 
     plans = on_every_rank(layer.group, "to_pretrained", plan)
@@ -125,9 +153,9 @@ def _every_part(layer: MoELayer, plans: list[Any]) -> Iterator[tuple[Part, NDArr
     for rank, plan in enumerate(plans):
         is_mine = not group or rank == group.rank
         for key, (shape, dtype) in plan["stacks"].items():
-            stack = _values_of(state[key]) if is_mine else None
-            for row, expert in enumerate(plan["ids"]):
-                values = np.empty(shape, dtype) if stack is None else stack[row]
+            mine = _each_expert(layer.experts, key.removeprefix("experts."))
+            for expert in plan["ids"]:
+                values = next(mine) if is_mine else np.empty(shape, dtype)
                 if group:
                     data = broadcast_bytes(group, values.reshape(-1).view(np.uint8), rank)
                     values = data.view(dtype).reshape(shape)
@@ -135,6 +163,15 @@ def _every_part(layer: MoELayer, plans: list[Any]) -> Iterator[tuple[Part, NDArr
     for key, tensor in state.items():
         if not key.startswith("experts."):
             yield (key, None), _values_of(tensor)
+
+
+def _each_expert(experts: Any, name: str) -> Iterator[NDArray[Any]]:
+    if getattr(experts, name) is not None:
+        yield from _values_of(getattr(experts, name))
+        return
+    for codes, scales in zip(*map(read, experts.pair(name))):
+        wide = from_float8(codes.view(ml_dtypes.float8_e4m3fn), scales, (BLOCK, BLOCK))
+        yield np.ascontiguousarray(wide.T)
 
 
 def _values_of(tensor: paddle.Tensor) -> NDArray[Any]:

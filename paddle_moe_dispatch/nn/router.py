@@ -77,7 +77,7 @@ class TopKRouter(_Gate, KeepsFloat32):
         (True, True)
     """
 
-    float32_buffer = "selection_bias"
+    kept_buffers = ("selection_bias",)
 
     def __init__(
         self,

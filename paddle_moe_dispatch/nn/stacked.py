@@ -14,7 +14,7 @@ from .._native.tensors import read
 from .._paddle import paddle, without_amp
 from .._paddle.layers import KeyAdapter, deferred_init, initialize, is_init_deferred
 from .._paddle.tensors import row_view
-from ..ops.experts import ACTIVATIONS
+from ..ops.experts import ACTIVATIONS, Float8Operands
 from .seeds import draw_later_from_here, generators_kept, own_seeds
 
 Part = tuple[Any, ...]
@@ -57,6 +57,10 @@ class StackedExperts(KeyAdapter):
             seed_for(self._number())
             fn(self)
         return self
+
+    def float8_operands(self) -> Float8Operands | None:
+        """None if the experts multiply in their own dtype."""
+        return None
 
     def _number(self) -> int:
         """For a seed. The first id would not do, since ranks may hold copies of that expert."""
@@ -131,7 +135,7 @@ class StackedExperts(KeyAdapter):
                 continue
             parameter = getattr(self, name)
             initialize(parameter)
-            stack = state[prefix + name] = _values_of(parameter)
+            stack = state[prefix + name] = values_of(parameter)
             for key, part in ((prefix + key, part) for key, part in parts.items()):
                 shape = list(stack[part].shape)
                 if key not in state or list(state[key].shape) != shape:
@@ -141,7 +145,7 @@ class StackedExperts(KeyAdapter):
                     warnings.warn(f"{key} {found}; expected {shape}. It is skipped.", stacklevel=4)
                     missing.append(key)
                     continue
-                values = _values_of(state.pop(key))
+                values = values_of(state.pop(key))
                 if values.dtype != stack.dtype:
                     raise ValueError(f"{key} is {_dtype_of(values)}; expected {_dtype_of(stack)}")
                 stack[part] = values
@@ -153,7 +157,7 @@ def put_rows(stack: paddle.Tensor, first: int, rows: paddle.Tensor) -> None:
     row_view(stack.detach(), first, first + rows.shape[0]).copy_(rows, False)
 
 
-def _values_of(tensor: Any) -> NDArray[Any]:
+def values_of(tensor: Any) -> NDArray[Any]:
     return read(tensor) if isinstance(tensor, paddle.Tensor) else np.asarray(tensor)
 
 

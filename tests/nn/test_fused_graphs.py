@@ -18,6 +18,7 @@ OPTIONS = {
     "plain": {},
     "biases_and_capacity": {"expert_bias": True, "activation": "gelu", "capacity": 5},
     "weights_on_input": {"weights_on_input": True},
+    "float8": {"float8_experts": True},
 }
 
 
@@ -103,6 +104,7 @@ def scenario_a_graph_replays_a_step_over_the_peer_transport(world):
         pytest.skip("needs a GPU")
     rng = np.random.default_rng(world.rank)
     check_replays(rng, "bfloat16", **PEER)
+    check_replays(rng, "bfloat16", **PEER, float8_experts=True)
     check_replays(rng, "float32", **PEER, weights_on_input=True, expert_bias=True, capacity=5)
 
 

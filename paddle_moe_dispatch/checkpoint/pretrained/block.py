@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ... import _arguments as check
 from . import names
 from .config import Config, family_of, layer_arguments, require_known, text_config
-from .encodings import Encodings, Weight
+from .encodings import BLOCK, Encodings, Float8, Weight
 from .families import spellings
 from .folder import ModelFolder
 from .names import Link
@@ -136,6 +136,18 @@ class PublishedBlock:
             values = _cast(stored, out.dtype, f"{self.origin.prefix}.{link.name}")
             for theirs, ours in link.columns:
                 _copy(out[..., ours], (values.T if link.is_transposed else values)[..., theirs])
+
+    def read_float8(self, part: Part) -> Float8 | None:
+        """An expert's matrix as it is stored: codes `[O, C]`, and a scale for each 128 x 128.
+        None if it is not stored so, or if one such block would span the gate and the rest."""
+        pairs = []
+        for link in self._links[part]:
+            read, (theirs, ours) = self._weights[link.name].read_float8, link.columns[0]
+            if read is None or theirs != slice(None) or (ours.start or 0) % BLOCK:
+                return None
+            pairs.append([one if link.is_transposed else one.T for one in read(link.at)])
+        codes, scales = (np.ascontiguousarray(np.concatenate(one)) for one in zip(*pairs))
+        return codes, scales
 
 
 def checked_prefix(prefix: Any) -> str | int:

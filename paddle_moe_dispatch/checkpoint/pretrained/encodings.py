@@ -19,13 +19,18 @@ _FLOAT8S = ("float8_e4m3fn", "float8_e5m2")
 _EXPONENTS = ("uint8", "float8_e8m0fnu")  # scales that are powers of two
 _MX_BLOCK = 32
 
+BLOCK = 128
+
 Shape = tuple[int, ...]
+Float8 = tuple[NDArray[np.uint8], NDArray[np.float32]]
 
 
 class Weight(NamedTuple):
     dtype: str | None  # None if it is quantised
     tensors: list[str]  # the stored tensors that it accounts for
     read: Callable[[tuple[int, ...]], NDArray[Any]]  # its values, or one expert's of a stack
+    # The same as e4m3 codes and a scale for each 128 x 128 of them, if it is stored so.
+    read_float8: Callable[[tuple[int, ...]], Float8] | None = None
 
 
 class Encodings:
@@ -74,13 +79,25 @@ class Encodings:
                 f" each block of {blocks[0][0]} x {blocks[0][1]}"
             )
 
-        def read(index: tuple[int, ...]) -> NDArray[np.float32]:
-            scales = _as_factors(folder.read(scale, index)).reshape(grid[-2:])
-            return _from_float8(folder.read(name, index), scales, grids[grid])
+        block = grids[grid]
 
-        # The activations' scales serve float8 products, and the layer multiplies in full precision.
+        def read_scales(index: tuple[int, ...]) -> NDArray[np.float32]:
+            return _as_factors(folder.read(scale, index)).reshape(grid[-2:])
+
+        def read(index: tuple[int, ...]) -> NDArray[np.float32]:
+            return from_float8(folder.read(name, index), read_scales(index), block)
+
+        def read_float8(index: tuple[int, ...]) -> Float8:
+            picks = [np.arange(0, size, BLOCK) // step for size, step in zip(shape[-2:], block)]
+            return folder.read(name, index).view(np.uint8), read_scales(index)[np.ix_(*picks)]
+
+        fits = folder.header(name).dtype == _FLOAT8S[0] and all(
+            step % BLOCK == 0 or step >= size for size, step in zip(shape[-2:], block)
+        )
+        # The layer has no use for the activations' scales: it finds its own for each row.
         owner = name.removesuffix("weight") if name.endswith(".weight") else f"{name}_"
-        return Weight(None, [name, scale, f"{owner}input_scale", f"{owner}activation_scale"], read)
+        tensors = [name, scale, f"{owner}input_scale", f"{owner}activation_scale"]
+        return Weight(None, tensors, read, read_float8 if fits else None)
 
     def _find_mxfp4(self, name: str, shape: Shape) -> Weight:
         """The blocks run along the inputs, which an unquantised gpt-oss has first."""
@@ -135,7 +152,7 @@ def _as_factors(scales: NDArray[Any]) -> NDArray[np.float32]:
     return scales.astype(np.float32)
 
 
-def _from_float8(
+def from_float8(
     stored: NDArray[Any], scales: NDArray[np.float32], block: Shape
 ) -> NDArray[np.float32]:
     """The last block of a row or a column may be short."""
