@@ -58,7 +58,7 @@ def on_cpu():
         sys.exit(f"ASan missed an overrun, so it would prove nothing:\n{report[-3000:]}")
     modules = "properties random_round_trips raw_operators bad_input paddle_permute"
     modules += " digest expert_choice permute unpermute topk_route router_logits router"
-    modules += " grouped_matmul expert_mlp quantize"
+    modules += " grouped_matmul expert_mlp quantize float8_experts"
     return run(pytest_on(modules, "not gpu"), variables).returncode
 
 
@@ -70,7 +70,7 @@ def on_gpu(tools):
     selection = f"gpu and not (nccl or plain or test_collective or {pooled} or {freeing})"
     modules = "properties random_round_trips launch_sizes paddle_permute raw_operators"
     modules += " peer every_transport topk_route router_logits router grouped_matmul expert_mlp"
-    modules += " quantize"
+    modules += " quantize float8_experts"
     selection += " and not billion"  # too large for the sanitizer's pace
     failed = []
     for tool in tools:
