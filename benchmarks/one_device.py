@@ -182,7 +182,7 @@ def main() -> None:
     if options.chart:
         from chart import draw
 
-        draw(results, titles, timing.device_name(), options.chart)
+        draw(results, titles, ["TE Triton", "Liger"], timing.device_name(), options.chart)
 
 
 if __name__ == "__main__":

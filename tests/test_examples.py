@@ -34,11 +34,13 @@ def test_export(where, tmp_path):
 
 
 @each_device
-def test_the_readmes_first_program(where):
-    program, expected = re.search(
-        r"```python\n(.*?)```\s+```text\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
-    ).groups()
-    assert output_of("-c", program, **variables_for(where)) == expected
+def test_the_readmes_programs(where):
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    programs, outputs = zip(
+        *re.findall(r"```python\n(.*?)```\s+```text\n(.*?)```", readme, re.DOTALL)
+    )
+    assert len(programs) == readme.count("```python")
+    assert output_of("-c", "".join(programs), **variables_for(where)) == "".join(outputs)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
