@@ -51,14 +51,6 @@ def overwrite(tensor: paddle.Tensor, values: Any) -> None:
     )
 
 
-def elements(tensor: paddle.Tensor, begin: int, end: int) -> paddle.Tensor:
-    """At least one element of a contiguous tensor, in row-major order, on the same memory."""
-    flat = paddle.Tensor()
-    flat.get_tensor()._share_data_with(tensor.get_tensor())
-    flat.get_tensor()._set_dims([int(tensor.size)])
-    return flat._slice(begin, end)
-
-
 def has_values(tensor: paddle.Tensor) -> bool:
     """A parameter that was made under `paddle.LazyGuard` has none at first."""
     return bool(tensor._is_initialized())

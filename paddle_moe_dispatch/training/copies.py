@@ -6,12 +6,11 @@ import warnings
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 
-import numpy as np
-
 from .. import _arguments as check
 from .._native.tensors import read
 from .._paddle import is_capturing, paddle
-from .._paddle.tensors import elements, has_values
+from .._paddle.memory import read_run
+from .._paddle.tensors import has_values
 from ..comm.agreement import on_every_rank
 from ..comm.groups import Group, dist, world
 from ..nn.layer import MoELayer, moe_layers
@@ -134,9 +133,8 @@ def fingerprints(layer: MoELayer) -> list[int]:
 def _checksum(spans: Sequence[tuple[paddle.Tensor, int, int]]) -> int:
     total = 0
     for parameter, start, size in spans:
-        if size:
-            sample = read(elements(parameter, int(start), int(start + min(size, _SAMPLE))))
-            total = zlib.crc32(np.ascontiguousarray(sample).tobytes(), total)
+        sample = read_run(parameter, int(start), min(int(size), _SAMPLE))
+        total = zlib.crc32(sample.tobytes(), total)
     return total
 
 

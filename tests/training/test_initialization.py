@@ -2,11 +2,13 @@
 
 import copy
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from support import paddle
+from support.memory import memory_in_use
 from support.ranks import TWO, on_ranks
 
 import paddle_moe_dispatch as pmd
@@ -118,6 +120,20 @@ def scenario_repeats_get_a_warning_and_clones_do_not(world):
         with warnings.catch_warnings():
             warnings.simplefilter("error", RuntimeWarning)
             optimize(model)
+
+
+def scenario_looking_for_repeats_copies_no_whole_stack(world):
+    """Paddle's `numpy` copies all the memory that a view shares."""
+    layer, numpy, growths = pmd.FusedMoE(256, 256, E, 2), paddle.Tensor.numpy, []
+
+    def measured(tensor):
+        before, values = memory_in_use(), numpy(tensor)
+        growths.append(memory_in_use() - before)
+        return values
+
+    with mock.patch.object(paddle.Tensor, "numpy", measured):
+        optimize(layer)
+    assert len(growths) > E and max(growths) < 256 * 256 * 4  # one expert's smaller matrix
 
 
 test_on_ranks = on_ranks(__name__, TWO)
