@@ -78,6 +78,9 @@ def on_gpu(tools):
         if tool == "initcheck":
             # Tests read rows that nobody wrote: by a corrupt row map, or past a peer exchange's.
             chosen += " and not test_raw_operators and (every_row_in_use or not test_peer)"
+        if tool == "racecheck":
+            # Corrupt ids repeat, and then two lanes add to one expert's gradient in shared memory.
+            chosen += " and not (test_raw_operators and pmd_topk_route and _grad)"
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
         sanitizer += ["--report-api-errors", "no"]  # Paddle and the bad input make calls fail
         if run([*sanitizer, *pytest_on(modules, chosen)], {}).returncode:

@@ -2,6 +2,8 @@
 // from it. Python's floats arrive as float32, so factors come as the bits of a float64.
 #include "kernels/router/balancing.h"
 
+#include <cmath>
+
 #include "ops/modules.h"
 #include "ops/registration.h"
 
@@ -50,6 +52,8 @@ Tensors LimitSlots(const Tensor& expert_idx, const Tensor& weights, const Tensor
   RequireShape(weights, "weights", "[T, K]", expert_idx.shape());
   args.weights = FloatsOf(weights, "weights");
   args.factor = BitCast<double>(factor_bits);
+  PMD_REQUIRE(std::isfinite(args.factor) && args.factor > 0, "capacity_factor is ", args.factor,
+              "; expected a finite number above 0");
   const Tensor kept = device.Empty(expert_idx.shape());
   args.kept = DataOf<int32_t>(kept);
   device.Run([&](auto ctx) { PMD_MODULE(router).limit_slots(ctx, args); });
@@ -116,11 +120,12 @@ const bool registered = [] {
   Procedures().emplace("count_slots", AsDirectKernel(CountSlots));
   Procedures().emplace("limit_slots", AsDirectKernel(LimitSlots));
   Procedures().emplace("fill_scaled", AsDirectKernel(FillScaled));
+  const std::string is_token = paddle::Optional("IsToken");
   const Names attributes{"top_k", "score", "num_ranks"};
   const Names gradients{paddle::Grad("Loss"), paddle::Grad("ZLoss")};
   Operators()["router_losses"] = {
-      {"Logits", "IsToken", "Tally"}, {"Loss", "ZLoss"}, attributes, AsDirectKernel(Losses)};
-  Operators()["router_losses_grad"] = {{"Logits", "IsToken", "Tally", gradients[0], gradients[1]},
+      {"Logits", is_token, "Tally"}, {"Loss", "ZLoss"}, attributes, AsDirectKernel(Losses)};
+  Operators()["router_losses_grad"] = {{"Logits", is_token, "Tally", gradients[0], gradients[1]},
                                        {paddle::Grad("Logits")},
                                        attributes,
                                        AsDirectKernel(LossesGrad),

@@ -14,7 +14,18 @@ struct Function {
   PyMethodDef definition;
   const DirectKernel& kernel;
   std::optional<Gradient> gradient;
+  std::vector<std::pair<size_t, std::string>> required;  // inputs, by position and name
 };
+
+// Paddle's entry refuses these too. A kernel function may use them without asking defined().
+void RequireInputs(const Function& function, const Arguments& arguments) {
+  for (const auto& [position, name] : function.required) {
+    const Tensor* input =
+        position < arguments.size() ? std::get_if<Tensor>(&arguments[position]) : nullptr;
+    PMD_REQUIRE(input && input->defined(), "the input ", name, " of ", function.definition.ml_name,
+                " is missing");
+  }
+}
 
 PyObject* Call(PyObject* self, PyObject* const* given, Py_ssize_t count) {
   return ForPython([&] {
@@ -22,6 +33,7 @@ PyObject* Call(PyObject* self, PyObject* const* given, Py_ssize_t count) {
     Arguments arguments;
     arguments.reserve(count);
     for (Py_ssize_t i = 0; i < count; ++i) arguments.push_back(ArgumentOf(given[i]));
+    RequireInputs(function, arguments);
     MakeReadable(arguments);
     Tensors tensors;
     {
@@ -52,6 +64,8 @@ PyObject* Functions(PyObject*, PyObject*) {
     for (const auto& [name, kernel] : Procedures()) add(name, kernel);
     for (const auto& [name, forward] : Operators()) {
       Function& function = add(name, forward.kernel);
+      for (size_t i : forward.RequiredInputs())
+        function.required.emplace_back(i, forward.inputs[i]);
       const auto backward = Operators().find(name + "_grad");
       if (backward != Operators().end()) function.gradient.emplace(forward, backward->second);
     }

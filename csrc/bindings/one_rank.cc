@@ -37,7 +37,8 @@ Tensors DispatchOnOneRank(const Tensor& x, const Tensor& scale, const Tensor& ex
 // Paddle does not know these two, so no saved model can hold them.
 const bool registered = [] {
   Operators()["dispatch_on_one_rank"] = {
-      {"X", "Scale", "ExpertIdx", "Weights", "Priority"},
+      {"X", paddle::Optional("Scale"), "ExpertIdx", paddle::Optional("Weights"),
+       paddle::Optional("Priority")},
       {"RowMap", "Counts", "Offsets", "ExpertIndices", "NumDropped", "OnHost", "Y", "YScale"},
       {"num_experts", "padding_alignment", "capacity"},
       AsDirectKernel(DispatchOnOneRank)};

@@ -1,6 +1,18 @@
 #include "ops/registration.h"
 
+#include <algorithm>
+
 namespace pmd {
+
+std::vector<size_t> Operator::RequiredInputs() const {
+  std::vector<size_t> positions;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const bool is_optional = inputs[i].find(paddle::Optional("")) != std::string::npos ||
+                             std::count(may_lack.begin(), may_lack.end(), inputs[i]) > 0;
+    if (!is_optional) positions.push_back(i);
+  }
+  return positions;
+}
 
 std::unordered_map<std::string, Operator>& Operators() {
   static std::unordered_map<std::string, Operator> operators;

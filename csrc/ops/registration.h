@@ -42,6 +42,9 @@ struct Operator {
   Names inputs, outputs, attributes;
   DirectKernel kernel;
   Names may_lack;  // see OperatorBuilder::MayLack
+
+  // The positions of the inputs that may not be absent.
+  std::vector<size_t> RequiredInputs() const;
 };
 
 // By name. The gradient of `name` is `name_grad`.

@@ -10,82 +10,45 @@ import pytest
 from support import paddle
 from support import reference as ref
 from support.arrays import array, assert_bits, tensor
-from support.internals import call_operator, dtype_name
+from support.internals import FUNCTIONS, call_operator, dtype_name
 from support.random_cases import draws
+from support.raw_calls import ALWAYS_REFUSE, CALLS, NOT_CALLED, WRITTEN, E, N, X, ones
 
-T, H, K, E, W = 6, 8, 3, 4, 2
-IDS = np.array([[0, 1, 3], [3, -1, 0], [1, 1, 2], [0, 2, 3], [-1, -1, -1], [2, 0, 1]], np.int32)
-ROUTE = ref.digest(IDS, E, padding_alignment=2)
-MAP, INDICES, N = ROUTE.row_map, ROUTE.expert_indices, len(ROUTE.expert_indices)
-HOMES = np.array([0, 4096, 1, 4097], np.int32)
-COPIES = np.array([0, 2, 3, 4, 5, 0, 4096, 4097, 1, 4098], np.int32)
 WILD = [-(2**31), -4097, -2, -1, 0, 1, E, N - 1, N, 4096, 2**20, 2**31 - 1]
 # In elements. With exact allocations a sanitizer is watching, and guards would only blind it.
 GUARD = 0 if "FLAGS_use_system_allocator" in os.environ else 64
 
 
-def ones(*shape, dtype=np.float32):
-    return np.ones(shape, dtype)
+def each_of(calls):
+    return pytest.mark.parametrize(
+        ("name", "inputs", "attributes"), calls, ids=[one[0] for one in calls]
+    )
 
 
-X, Y, WEIGHTS = ones(T, H), ones(N, H), ones(T, K)
-X8, Y8 = ones(T, H, dtype=np.uint8), ones(N, H, dtype=np.uint8)
-GATHER = [MAP, INDICES, ROUTE.expert_offsets, WEIGHTS, ones(E, H), X]
-TOP_K = [2, "sigmoid", True, int(np.float64(2.5).view(np.int64)), 2, 1, "top2", False]
-# Calls that work: the name, the inputs, the attributes.
-CALLS = [
-    ("pmd_routemap_digest", [IDS, WEIGHTS, None], [E, 2, 3, True, -1]),
-    ("pmd_routemap_digest", [IDS, None, ROUTE.tokens_per_expert], [E, 2, -1, False, N]),
-    ("pmd_permute", [X, None, MAP, INDICES], []),
-    ("pmd_permute", [X8, ones(T, 1), MAP, INDICES], []),
-    ("pmd_quantize", [ones(T, 16)], [False]),
-    ("pmd_quantize_permute", [X, MAP, INDICES], [False]),
-    ("pmd_quantize_permute", [ones(T, 144), MAP, INDICES], [True]),
-    ("pmd_dequantize", [Y8, ones(N, 1)], ["float32"]),
-    ("pmd_digest_permute", [X, None, IDS], [E]),
-    ("pmd_sum_rows", [Y, MAP, INDICES], []),
-    ("pmd_unpermute", [Y, None, *GATHER], [""]),
-    ("pmd_unpermute", [Y8, ones(N, 1), *GATHER], ["e4m3"]),
-    ("pmd_permute_weights", [WEIGHTS, MAP, INDICES], []),
-    ("pmd_unpermute_weights", [ones(N), MAP], []),
-    ("pmd_dispatch_layout", [IDS], [E, W]),
-    ("pmd_expert_choice", [ones(2, 3, E), np.array([3, 1])], [2]),
-    ("pmd_router_logits", [X, ones(H, E), ones(E)], [True]),
-    ("pmd_topk_route", [ones(T, E), ones(E), ones(T, dtype=bool)], TOP_K),
-    ("pmd_topk_route_with_loss", [ones(T, E), ones(E)], [*TOP_K, 3]),
-    ("pmd_clear_padding", [ones(2, 3, H), np.array([3, 1]), None], [False]),
-    ("pmd_clear_padding", [X, None, ones(T, dtype=bool)], [True]),
-    ("pmd_first_slots", [IDS], []),
-    ("pmd_densify_row_map", [MAP, INDICES], [E]),
-    ("pmd_sparsify_row_map", [np.resize(MAP, (T, E)), IDS, Y, ones(N)], [E]),
-    ("dispatch_on_one_rank", [X, None, IDS, WEIGHTS, WEIGHTS], [E, 2, 3]),
-    ("exchange_plan", [X, None, IDS, WEIGHTS, None, HOMES], [E, W, 0, False, -1, [0, E], True]),
-    ("exchange_plan", [X, None, IDS, None, None, COPIES], [E, W, 1, True, -1, [0, E], True]),
-    ("exchange_pack", [X, None, IDS, WEIGHTS, MAP], [N, False]),
-    ("exchange_pack", [X, None, IDS, WEIGHTS, MAP], [N, True]),
-    ("exchange_fan_out", [None, X, None, IDS, WEIGHTS], [0, 2, 2, False]),
-    ("exchange_fan_out", [ones(T, 64, dtype=np.uint8), X, None, IDS, WEIGHTS], [2, 1, 2, False]),
-    (
-        "exchange_unpack",
-        [ones(T, 64, dtype=np.uint8), X, None, IDS, WEIGHTS, ones(W * 4130, dtype=np.int32), HOMES],
-        [E, W, 0, 2, 2, N, False],
-    ),
-]
-each_call = pytest.mark.parametrize(
-    ("name", "inputs", "attributes"), CALLS, ids=[one[0] for one in CALLS]
-)
+def test_every_operator_is_listed():
+    listed = {name for name, _, _ in CALLS} | {*ALWAYS_REFUSE, *NOT_CALLED}
+    assert set(FUNCTIONS) - listed == set(), "add a working call to CALLS"
+    assert {name for name in listed - set(FUNCTIONS) if not name.startswith("peer_")} == set()
+
+
+@pytest.mark.parametrize("name", ALWAYS_REFUSE)
+def test_float8_has_no_gradient(place, name):
+    with pytest.raises(ValueError, match="carry no gradient"):
+        call_operator(name, tensor(X), tensor(X))
 
 
 def run_between_guards(name, inputs, attributes, grad):
     """Forward, and backward where there is one. No input and no guard may change."""
     blocks, tensors = [], []
-    for values in inputs:
+    for i, values in enumerate(inputs):
         if values is None or values.size == 0 or values.ndim == 0:
             tensors.append(None if values is None else paddle.to_tensor(values))
             continue
         guard = np.full(GUARD, 77).astype(values.dtype)
         block = np.concatenate([guard, values.ravel(), guard])
-        blocks.append((tensor(block), block))
+        stays = np.ones(len(block), bool)
+        stays[GUARD : GUARD + values.size] = i != WRITTEN.get(name)
+        blocks.append((tensor(block), block, stays))
         tensors.append(blocks[-1][0]._slice(GUARD, GUARD + values.size).reshape(values.shape))
         tensors[-1].stop_gradient = not (grad and values.dtype.kind == "f")
     try:
@@ -94,8 +57,29 @@ def run_between_guards(name, inputs, attributes, grad):
             if not result.stop_gradient and dtype_name(result.dtype) in ref.FLOATS:
                 paddle.autograd.backward([result], [result.detach()])
     finally:
-        for held, block in blocks:
-            assert_bits(held, block)
+        for held, block, stays in blocks:
+            assert_bits(array(held)[stays], block[stays])
+
+
+def outcome_of(name, inputs, attributes, grad):
+    try:
+        run_between_guards(name, inputs, attributes, grad)
+    except ValueError:
+        return "refused"
+    return "ran"
+
+
+def holds_indices(values):
+    return values is not None and values.dtype.kind == "i"
+
+
+def corrupt(rng, values):
+    """Values outside any range, or valid ones that repeat and are out of order."""
+    choices = [WILD, values.ravel(), np.arange(-1, values.max() + 3)][rng.integers(3)]
+    if values.dtype == np.int64 and choices is WILD:
+        choices = [*WILD, -(2**40), 2**32, 2**32 + 1, 2**40]
+    is_hit = rng.random(values.shape) < rng.choice([0.1, 0.4, 1])
+    return np.where(is_hit, rng.choice(choices, values.shape), values).astype(values.dtype)
 
 
 def spoil(rng, values):
@@ -124,7 +108,7 @@ def spoil_attribute(rng, value):
     return [0] * 99 if isinstance(value, list) else str(rng.choice(["", "e5m2", "e"]))
 
 
-@each_call
+@each_of(CALLS)
 def test_spoiled_arguments_are_refused_or_harmless(place, name, inputs, attributes):
     run_between_guards(name, inputs, attributes, grad=False)
     outcomes = []
@@ -132,15 +116,45 @@ def test_spoiled_arguments_are_refused_or_harmless(place, name, inputs, attribut
         arguments = [*inputs, *attributes]
         for i in rng.integers(0, len(arguments), rng.integers(1, 3)):
             arguments[i] = (spoil if i < len(inputs) else spoil_attribute)(rng, arguments[i])
-        try:
-            run_between_guards(
-                name, arguments[: len(inputs)], arguments[len(inputs) :], rng.random() < 0.5
-            )
-            outcomes.append("ran")
-        except ValueError:
-            outcomes.append("refused")
+        spoiled = arguments[: len(inputs)], arguments[len(inputs) :]
+        outcomes.append(outcome_of(name, *spoiled, rng.random() < 0.5))
     if len(outcomes) >= 150:  # fewer are for replaying one seed
         assert set(outcomes) == {"ran", "refused"}
+
+
+@each_of(CALLS)
+def test_a_missing_input_is_refused_or_harmless(place, name, inputs, attributes):
+    outcomes = {
+        outcome_of(name, [*inputs[:i], None, *inputs[i + 1 :]], attributes, grad=True)
+        for i in range(len(inputs))
+    }
+    assert "refused" in outcomes
+
+
+def test_a_missing_input_is_named():
+    offsets = tensor(np.array([0, 1], np.int32))
+    with pytest.raises(ValueError, match="the input Weight of pmd_grouped_matmul is missing"):
+        call_operator("pmd_grouped_matmul", tensor(X), None, offsets, None, -1)
+    with pytest.raises(ValueError, match="the input Offsets of pmd_grouped_matmul is missing"):
+        call_operator("pmd_grouped_matmul", tensor(X), tensor(ones(1, 8, 8)))
+
+
+@pytest.mark.parametrize("factor", [np.nan, np.inf, 0.0])
+def test_a_capacity_that_is_no_count_is_refused(factor):
+    inputs = next(inputs for name, inputs, _ in CALLS if name == "limit_slots")
+    with pytest.raises(ValueError, match=f"capacity_factor is {factor:g}"):
+        call_operator("limit_slots", *map(tensor, inputs), int(np.float64(factor).view(np.int64)))
+
+
+@each_of([one for one in CALLS if any(map(holds_indices, one[1]))])
+def test_corrupt_indices_stay_in_bounds(place, name, inputs, attributes):
+    """With all else in order, so that no other check keeps them from the kernels. A crash or a
+    changed guard fails it."""
+    positions = [i for i, values in enumerate(inputs) if holds_indices(values)]
+    for rng in draws(30):
+        chosen = rng.choice(positions, rng.integers(1, len(positions) + 1))
+        corrupted = [corrupt(rng, one) if i in chosen else one for i, one in enumerate(inputs)]
+        outcome_of(name, corrupted, attributes, grad=True)
 
 
 @pytest.mark.parametrize("hidden", [2**40, 2**61, 2**62])
