@@ -41,6 +41,12 @@ def per_slot(value: Any, name: str) -> paddle.Tensor:
     return slots
 
 
+def slot_count(tokens: paddle.Tensor, name: str, top_k: int) -> None:
+    """For `[..., width]`, ahead of work that would take long before an operator could refuse."""
+    if paddle.in_dynamic_mode() and (count := math.prod(tokens.shape[:-1])) * top_k > MAX_ROWS:
+        raise ValueError(f"{name} gives {count} x {top_k} slots; expected fewer than 2^31")
+
+
 def integer(value: Any, name: str, low: int, high: int | None = None) -> int:
     if type(value) is not int:
         if isinstance(value, (bool, *TENSOR_TYPES)) or not hasattr(value, "__index__"):

@@ -135,7 +135,7 @@ class TopKRouter(_Gate, KeepsFloat32):
         """The keywords are for the layers. `is_cleared` says that `x` and `mask` are from
         `clear_padding`. `with_logits` gives the logits `[T, E]` in place of the loss."""
         if not is_cleared:
-            x, mask = clear_padding(x, seq_lens, mask)
+            x, mask = cleared_for(self, x, seq_lens, mask)
         logits, bias = self._logits(x, is_flat=True), self.selection_bias
         options = (
             self.top_k,
@@ -208,7 +208,7 @@ class ExpertChoiceRouter(_Gate):
     ) -> tuple[paddle.Tensor, ...]:
         """The keywords are as for `TopKRouter`."""
         if not is_cleared:
-            x, mask = clear_padding(x, seq_lens, mask)
+            x, mask = cleared_for(self, x, seq_lens, mask)
         capacity, logits = self.capacity, self._logits(x)
         if capacity is None:
             if x.shape[-2] < 0:
@@ -225,6 +225,16 @@ class ExpertChoiceRouter(_Gate):
         if self.routed_scale != 1:
             weights = weights * self.routed_scale
         return (expert_idx, weights, flatten(logits, 2)) if with_logits else (expert_idx, weights)
+
+
+@untraced
+def cleared_for(
+    router: _Gate, x: paddle.Tensor, seq_lens: Any, mask: paddle.Tensor | None
+) -> tuple[paddle.Tensor, paddle.Tensor | None]:
+    """`clear_padding`, unless the router would make too many slots of `x`."""
+    per_token = router.num_experts if isinstance(router, ExpertChoiceRouter) else router.top_k
+    check.slot_count(check.tensor(x, "x"), "x", per_token)
+    return clear_padding(x, seq_lens, mask)
 
 
 def is_ours(router: Any) -> bool:

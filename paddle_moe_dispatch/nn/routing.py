@@ -10,7 +10,7 @@ from .._paddle import paddle
 from .._paddle.tracing import eager_only, untraced
 from ..ops.padding import clear_padding
 from ..ops.shapes import zeros_after
-from .router import is_ours
+from .router import cleared_for, is_ours
 
 
 class Routed(NamedTuple):
@@ -35,7 +35,7 @@ def route(
         x, mask = _filler(x)
         seq_lens = None
     if (needs_logits or seq_lens is not None or mask is not None) and is_ours(router):
-        x, is_token = clear_padding(x, seq_lens, mask)
+        x, is_token = cleared_for(router, x, seq_lens, mask)
         lengths = () if seq_lens is None else (seq_lens,)  # only for the router's hooks
         routed = router(x, *lengths, mask=is_token, is_cleared=True, with_logits=needs_logits)
         last = routed[2] if len(routed) == 3 else None

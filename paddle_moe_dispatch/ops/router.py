@@ -66,6 +66,10 @@ def topk_route(
         num_groups if top_groups is None else check.integer(top_groups, "top_groups", 1),
         check.one_of(group_score, "group_score", *GROUP_SCORES),
     )
+    if paddle.in_dynamic_mode() and check.tensor(logits, "logits").ndim == 2:
+        # Strided logits are copied before the operator sees their shape.
+        check.integer(logits.shape[1], "the number of experts in logits", 1, check.MAX_EXPERTS)
+        check.slot_count(logits, "logits", min(options[0], logits.shape[1]))
     expert_idx, weights = native.topk_route(
         check.tensor(logits, "logits"),
         check.optional_tensor(bias, "bias"),

@@ -14,9 +14,10 @@ import pytest
 from support import paddle
 from support import reference as ref
 from support.arrays import assert_bits, backward, tensor
+from support.internals import InProcessGroup
 
 import paddle_moe_dispatch as pmd
-from paddle_moe_dispatch.compat import moe_permute
+from paddle_moe_dispatch.compat import fused_ec_moe, moe_permute
 
 MIB = 2**20
 
@@ -54,7 +55,27 @@ def call(function, *arguments, **options):
     return lambda: function(*arguments, **options)
 
 
+def floats(*shape):
+    return paddle.empty(shape, "float32")
+
+
+def mlp(expert_idx, num_experts=4):
+    x, weights = rows(expert_idx.shape[0]), floats(*expert_idx.shape)
+    matrices = floats(num_experts, 1024, 32), floats(num_experts, 16, 1024)
+    return call(pmd.expert_mlp, x, expert_idx, weights, *matrices)
+
+
+def grouped(num_rows, *matrices):
+    offsets = ids(matrices[0] + 1)
+    return call(pmd.grouped_matmul, floats(num_rows, matrices[1]), floats(*matrices), offsets)
+
+
+def on_2_25_tokens(layer, **options):
+    return call(layer, floats(2**6, 2**19, 4), **options)
+
+
 TOO_MANY_SLOTS, TOO_MANY_ROWS = r"524288 x 4096 slots; .* 2\^31", r"2\^31 rows"
+TOO_MANY_TOKENS = r"33554432 x 64 slots; .* 2\^31"
 TOO_LARGE = r"fewer than 2\^31 elements"
 # Each makes the inputs, and returns the call that is refused.
 PAST_A_LIMIT = [
@@ -98,6 +119,38 @@ PAST_A_LIMIT = [
         "padded sum of tokens_per_expert",
         lambda: call(moe_permute, rows(4), None, few(), rows(1), 4, [2**29] * 4, 1),
     ),
+    ("num_experts is 4097; .* 4096", lambda: call(pmd.FusedMoE, 1024, 1024, 4097, 2)),
+    ("num_experts is 4097; .* 4096", lambda: call(pmd.TopKRouter, 2**16, 4097, 2)),
+    ("num_experts is 4097; .* 4096", lambda: call(pmd.ExpertChoiceRouter, 2**16, 4097, 2)),
+    ("top_k is 4097; .* 4096", lambda: call(pmd.FusedMoE, 1024, 1024, 4096, 4097)),
+    (
+        "overlap_chunks is 65; .* 64",
+        lambda: call(pmd.FusedMoE, 1024, 2**14, 64, 2, overlap_chunks=65),
+    ),
+    ("experts in logits is 4097; .* 4096", lambda: call(pmd.topk_route, floats(2**16, 4097), 2)),
+    ("experts in logits is 4097; .* 4096", lambda: call(pmd.topk_route, floats(4097, 2**16).T, 2)),
+    ("top_k is 4097; .* 4096", lambda: call(pmd.topk_route, floats(2**16, 4096), 4097)),
+    (TOO_MANY_SLOTS, lambda: call(pmd.topk_route, floats(2**19, 4096), 4096)),
+    (TOO_MANY_SLOTS, lambda: call(pmd.topk_route, floats(4096, 2**19).T, 4096)),
+    (TOO_MANY_TOKENS, lambda: on_2_25_tokens(pmd.TopKRouter(4, 64, 64))),
+    (TOO_MANY_TOKENS, lambda: on_2_25_tokens(pmd.ExpertChoiceRouter(4, 64, 1))),
+    (TOO_MANY_TOKENS, lambda: on_2_25_tokens(pmd.FusedMoE(4, 1, 64, 64))),
+    (TOO_MANY_TOKENS, lambda: on_2_25_tokens(pmd.FusedMoE(4, 1, 64, 64), seq_lens=[1] * 64)),
+    ("4097 experts; .* 4096", lambda: mlp(ids(2**16, 2), 4097)),
+    ("4097 slots per token; .* 4096", lambda: mlp(ids(2**16, 4097))),
+    (TOO_MANY_SLOTS, lambda: mlp(ids(2**19, 4096))),
+    (TOO_MANY_SLOTS, lambda: call(pmd.Dispatcher(4).dispatch_async, rows(2**19), ids(2**19, 4096))),
+    ("4097 experts; .* 4096", lambda: grouped(2**16, 4097, 16, 1024)),
+    ("rows is 2147483648; .* 2147483647", lambda: grouped(2**31, 1, 1, 1)),
+    (r"widths from 1 to 2\^30", lambda: grouped(1, 1, 1, 2**30 + 1)),
+    ("rows is 2147483648; .* 2147483647", lambda: call(pmd.quantize, floats(2**31, 1))),
+    (
+        "experts in logits is 4097; .* 4096",
+        lambda: call(
+            fused_ec_moe,
+            *(floats(8, 2**13, 1), floats(8, 2**13, 4097), *[floats(4097, 1, 1)] * 4, "relu"),
+        ),
+    ),
 ]
 
 
@@ -106,6 +159,13 @@ def test_a_limit_is_refused_at_once_and_with_no_large_allocation(message, prepar
     refused, started = prepare(), time.thread_time()
     with room_for(64 * MIB), pytest.raises(ValueError, match=message):
         refused()
+    assert time.thread_time() - started < 1
+
+
+def test_the_peer_transport_refuses_more_than_64_ranks(gpu):
+    started = time.thread_time()
+    with pytest.raises(ValueError, match="number of ranks is 65; expected 1 to 64"):
+        InProcessGroup.create(65, max_tokens=1)
     assert time.thread_time() - started < 1
 
 
