@@ -47,7 +47,7 @@ def run_between_guards(name, inputs, attributes, grad):
         guard = np.full(GUARD, 77).astype(values.dtype)
         block = np.concatenate([guard, values.ravel(), guard])
         stays = np.ones(len(block), bool)
-        stays[GUARD : GUARD + values.size] = i != WRITTEN.get(name)
+        stays[GUARD : GUARD + values.size] = i not in WRITTEN.get(name, [])
         blocks.append((tensor(block), block, stays))
         tensors.append(blocks[-1][0]._slice(GUARD, GUARD + values.size).reshape(values.shape))
         tensors[-1].stop_gradient = not (grad and values.dtype.kind == "f")

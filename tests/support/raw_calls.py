@@ -49,6 +49,26 @@ def expert_calls(dtype, repeats, activation):
     ]
 
 
+def float8_calls(dtype, hidden, inner):
+    """Hopper's float8 kernels need half precision, and widths that are multiples of 16."""
+    route = ref.digest(IDS, E)
+    row_map, offsets = route.row_map, route.expert_offsets
+    shapes = [(E, hidden, 2 * inner), (E, inner, hidden), (E, 2 * inner), (E, hidden)]
+    mlp = [ones(*shape, dtype=dtype) for shape in shapes]
+    x, rows = ones(T, hidden, dtype=dtype), ones(IDS.size, hidden, dtype=dtype)
+    saved, attributes = ones(IDS.size, 2 * inner, dtype=dtype), ["swiglu", -1]
+    pairs = [one for wide in mlp[:2] for one in (wide.swapaxes(1, 2).astype("u1"), ones(E, 1, 1))]
+    routed, grouped = ([*mlp, one.astype("u1"), ones(len(one), 1), *pairs] for one in (x, rows))
+    return [
+        ("pmd_quantize_weights", mlp[:1], []),
+        ("requantize", [mlp[0], *pairs[:2], ones(E, 256)], [True]),
+        ("pmd_float8_expert_mlp", [x, IDS, WEIGHTS, *routed], ["swiglu", 3, -1]),
+        ("pmd_float8_expert_mlp_grad", [WEIGHTS, *routed, saved, row_map, offsets, x], attributes),
+        ("pmd_float8_expert_rows", [rows, offsets, *grouped], attributes),
+        ("pmd_float8_expert_rows_grad", [offsets, *grouped, saved, rows], attributes),
+    ]
+
+
 # Calls that work: the name, the inputs, the attributes.
 CALLS = [
     ("pmd_routemap_digest", [IDS, WEIGHTS, None], [E, 2, 3, True, -1]),
@@ -95,6 +115,8 @@ CALLS = [
     ("router_losses", [ones(T, E), IS_TOKEN, TALLY], [K, 1, W]),
     *expert_calls(np.float32, 1, "swiglu"),
     *expert_calls(np.float16, 12, "gelu"),
+    *float8_calls(np.float32, H, 8),
+    *float8_calls(np.float16, 16, 64),
     # A backward pass hands these only what the forward pass has accepted, so call them directly.
     ("pmd_permute_grad", [MAP, Y], []),
     ("pmd_digest_permute_grad", [MAP, Y], []),
@@ -115,9 +137,12 @@ CALLS = [
     ("pmd_clear_padding_grad", [IS_TOKEN, X], []),
     ("router_losses_grad", [ones(T, E), IS_TOKEN, TALLY, LOSS, LOSS], [K, 1, W]),
 ]
-# The input that each of these writes into.
-WRITTEN = {"count_slots": 2, "fill_scaled": 0}
-ALWAYS_REFUSE = ["pmd_quantize_grad", "pmd_quantize_permute_grad", "pmd_dequantize_grad"]
+# The inputs that each of these writes into.
+WRITTEN = {"count_slots": [2], "fill_scaled": [0], "requantize": [1, 2, 3]}
+ALWAYS_REFUSE = [
+    *("pmd_quantize_grad", "pmd_quantize_permute_grad", "pmd_quantize_weights_grad"),
+    "pmd_dequantize_grad",
+]
 # These need a GPU, and all but the first an open channel. No saved model can hold them.
 NOT_CALLED = [
     "use_streams_pool",
