@@ -7,7 +7,7 @@ import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import IS_PADDLE_2, paddle
+from . import IS_PADDLE_2, core, paddle
 
 _OPTIMIZERS = "paddle.distributed.fleet.meta_optimizers.dygraph_optimizer"
 _GROUP_SHARDING = "paddle.distributed.fleet.meta_parallel.sharding"
@@ -34,6 +34,21 @@ def gradient_of(parameter: paddle.Tensor) -> paddle.Tensor | None:
     """Under `MixPrecisionLayer`, a float32 `main_grad` takes the place of `grad`."""
     main = getattr(parameter, "main_grad", None)
     return parameter.grad if main is None else main
+
+
+def parameters_with_master_grad() -> list[paddle.Tensor]:
+    """Those that `paddle.amp.decorate(master_grad=True)` has seen."""
+    state = importlib.import_module("paddle.amp.auto_cast").amp_global_state()
+    parameters: list[paddle.Tensor] = state.model_parameters
+    return parameters
+
+
+def widen_master_gradients(parameters: Sequence[paddle.Tensor]) -> None:
+    """Make their gradients float32 where `master_grad` asks for it. Paddle does so only after the
+    first backward pass that follows an `auto_cast`."""
+    given = set(map(id, parameters))
+    if wanted := [one for one in parameters_with_master_grad() if id(one) in given]:
+        core.eager.set_master_grads(wanted)
 
 
 def make_gradients_contiguous(parameters: Sequence[paddle.Tensor]) -> None:

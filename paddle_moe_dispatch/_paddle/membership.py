@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import paddle
-from .fleet import run_before
+from .fleet import parameters_with_master_grad, run_before
 from .optimizers import parameters_of, wrappers
 from .sharding import sharding_optimizer, whole_parameters
 
@@ -55,7 +55,7 @@ def treatments_of(optimizer: Any, parameters: Sequence[paddle.Tensor]) -> list[T
     for number, group in enumerate(bare._param_groups if optimizer else []):
         if isinstance(group, dict):
             groups |= {id(one): number for one in group["params"]}
-    with_master_grad = set(map(id, _parameters_with_master_grad()))
+    with_master_grad = set(map(id, parameters_with_master_grad()))
     return [
         {
             "group": groups.get(id(one)),
@@ -87,13 +87,6 @@ def _describe_regularizer(parameter: paddle.Tensor) -> Any:
     return [type(regularizer).__name__, float(regularizer._coeff)]
 
 
-def _parameters_with_master_grad() -> list[paddle.Tensor]:
-    """Those that `paddle.amp.decorate(master_grad=True)` has seen."""
-    state = importlib.import_module("paddle.amp.auto_cast").amp_global_state()
-    parameters: list[paddle.Tensor] = state.model_parameters
-    return parameters
-
-
 def treat_alike(optimizer: Any, parameter: paddle.Tensor, treatment: Treatment) -> None:
     """Have a new parameter trained as the one that `treatment` is of."""
     if treatment["main_grad"]:
@@ -101,7 +94,7 @@ def treat_alike(optimizer: Any, parameter: paddle.Tensor, treatment: Treatment) 
         module = importlib.import_module("paddle.distributed.fleet.utils.mix_precision_utils")
         module.MixPrecisionLayer(owner)
     if treatment["master_grad"]:
-        _parameters_with_master_grad().append(parameter)
+        parameters_with_master_grad().append(parameter)
     regularizer = treatment["regularizer"]
     is_decay = isinstance(regularizer, list)
     parameter.regularizer = _DECAYS[regularizer[0]](regularizer[1]) if is_decay else regularizer
@@ -176,7 +169,7 @@ def forget_state(optimizer: Any, parameters: Sequence[paddle.Tensor]) -> None:
 
 def release(parameters: Sequence[paddle.Tensor]) -> None:
     """Free their memory now. A gradient's hook, or a list of the user's, may keep them for good."""
-    gone, listed = set(map(id, parameters)), _parameters_with_master_grad()
+    gone, listed = set(map(id, parameters)), parameters_with_master_grad()
     listed[:] = [one for one in listed if id(one) not in gone]
     for parameter in parameters:
         if hasattr(parameter, "main_grad"):

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from .. import _arguments as check
-from .._paddle import dtype_name, paddle
+from .._paddle import dtype_name, paddle, without_amp
 from .._paddle.fleet import all_reduce_gradients, gradient_of, make_gradients_contiguous
 from .._paddle.optimizers import GlobalNormClip, Pairs
 from .._paddle.tensors import row_view, sum_of_squares
@@ -51,7 +51,7 @@ class ClipByTrueNorm(GlobalNormClip):
 
     def clip(self, params_grads: Pairs) -> Pairs:
         pairs = [(parameter, grad) for parameter, grad in params_grads if grad is not None]
-        with paddle.no_grad():
+        with paddle.no_grad(), without_amp():
             dense_share = 1 / len(current_layout().stage_ranks)  # for a parameter added since
             terms = [
                 (_power_sum(part, 2), self._shares.get(parameter.name, dense_share))
@@ -107,7 +107,7 @@ def clip_grad_norm_(
     if any(getattr(one, "has_moved", False) for one in given):
         raise ValueError("parameters has an expert's that rebalance has moved; list them again")
     layout = current_layout()
-    with paddle.no_grad():
+    with paddle.no_grad(), without_amp():
         make_gradients_contiguous(trained)
         factors = _average_copies(trained, layout)
         for layer in copies_in(layers_beside(given), set(map(id, trained))):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from .. import _arguments as check
 from .._native.tensors import read
-from .._paddle import is_capturing, paddle
+from .._paddle import is_capturing, paddle, without_amp
 from .._paddle.memory import read_run
 from .._paddle.tensors import has_values
 from ..comm.agreement import on_every_rank
@@ -73,7 +73,7 @@ class DriftWatch:
 def _find_drift(parameters: Named, layers: Mapping[str, MoELayer], tolerance: float) -> str | None:
     """The worst difference in the job, in words."""
     names, figures = [], []
-    with paddle.no_grad():
+    with paddle.no_grad(), without_amp():
         for name, parameter in parameters:
             if (group := _holders(parameter)) is None:
                 continue

@@ -9,8 +9,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .._paddle import paddle
-from .._paddle.fleet import all_reduce_gradients, gradient_of, make_gradients_contiguous
+from .._paddle import paddle, without_amp
+from .._paddle.fleet import (
+    all_reduce_gradients,
+    gradient_of,
+    make_gradients_contiguous,
+    widen_master_gradients,
+)
 from .._paddle.sharding import Resharded, sharding_optimizer, whole_parameters
 from ..comm.groups import Group
 from ..nn.layer import MoELayer
@@ -32,9 +37,12 @@ class ExpertRun:
         return [one for one in self.parameters if not one.stop_gradient]
 
     def fill_missing_gradients(self) -> None:
-        """Replicas must sum the same list, even if an expert left a parameter unused on one."""
-        for parameter in self.trained if self.replicas.nranks > 1 else []:
-            fill_missing_gradient(parameter)
+        """Replicas must sum the same list in the same dtypes, even if an expert left a parameter
+        unused on one."""
+        if self.replicas.nranks > 1:
+            for parameter in self.trained:
+                fill_missing_gradient(parameter)
+            widen_master_gradients(self.trained)
 
 
 def expert_runs(parameters: Iterable[paddle.Tensor], layout: Layout) -> list[ExpertRun]:
@@ -100,7 +108,7 @@ class Reduction:
 
     def run(self) -> None:
         layout = self._layout
-        with paddle.no_grad():
+        with paddle.no_grad(), without_amp():
             make_gradients_contiguous(self._dense if layout.is_hybrid else [])
             if layout.tensor and (partial := list(filter(is_partial, self._dense))):
                 all_reduce_gradients(partial, layout.tensor, divisor=1)
