@@ -94,6 +94,17 @@ def _forbid_second_derivatives() -> None:
     core.call_vjp = call_vjp  # type: ignore[assignment]
 
 
+def without_gradient(tensor: paddle.Tensor) -> paddle.Tensor:
+    """`detach`, also while tracing. A traced `detach` shares its input's memory, which Paddle 3
+    lets a later operator overwrite in place, before or while the result is read."""
+    if paddle.in_dynamic_mode():
+        return tensor.detach()
+    if not tensor.stop_gradient:
+        tensor = paddle.assign(tensor)
+        tensor.stop_gradient = True
+    return tensor
+
+
 def give_own_shape(result: Any) -> None:
     """Mark the operator behind `result` as one whose shapes depend on its inputs' values.
 

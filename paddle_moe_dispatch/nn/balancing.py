@@ -10,7 +10,7 @@ from .._native.tensors import place_for, read, upload, zeros
 from .._paddle import is_capturing, paddle
 from .._paddle.backward import is_in_backward
 from .._paddle.tensors import is_on
-from .._paddle.tracing import eager_only
+from .._paddle.tracing import eager_only, without_gradient
 from ..comm.groups import Group
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.handle import Counts
@@ -130,7 +130,9 @@ class Balanced(paddle.nn.Layer):
 
     def _limit(self, weights: paddle.Tensor) -> dict[str, Any]:
         capacity = self._capacity(weights)
-        return {} if capacity is None else {"capacity": capacity, "priority": weights.detach()}
+        if capacity is None:
+            return {}
+        return {"capacity": capacity, "priority": without_gradient(weights)}
 
     def _count_earlier_drops(self, tally: paddle.Tensor) -> None:
         """After a dispatch, which saw only the slots that `_limit_by_real_tokens` kept."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from .. import _arguments as check
 from .._native import experts
 from .._paddle import amp_dtype, dtype_name, paddle
-from .._paddle.tracing import untraced
+from .._paddle.tracing import untraced, without_gradient
 from .quantize import Pair, quantize
 
 ACTIVATIONS = {"swiglu": 2, "clamped_swiglu": 2, "gelu": 1, "relu": 1}
@@ -45,7 +45,8 @@ def _mlp_operands(x: Any, float8: Float8Operands | None, **matrices: Any) -> tup
                 matrices[name] = None
     wide = [None if one is None else _operands(**{name: one})[0] for name, one in matrices.items()]
     (x,) = _operands(x=x)
-    return x, wide, [*(float8.rows or quantize(x.detach())), *float8.gate_up, *float8.down]
+    rows = float8.rows or quantize(without_gradient(x))
+    return x, wide, [*rows, *float8.gate_up, *float8.down]
 
 
 @untraced

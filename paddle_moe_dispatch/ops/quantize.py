@@ -8,7 +8,7 @@ from .. import _arguments as check
 from .._native import quantize as native
 from .._native.autograd import record
 from .._paddle import IS_PADDLE_2, dtype_name, paddle
-from .._paddle.tracing import untraced
+from .._paddle.tracing import untraced, without_gradient
 
 Pair = tuple[paddle.Tensor, paddle.Tensor]
 """Float8 rows and their scales."""
@@ -82,11 +82,12 @@ def dequantize(x: Pair, dtype: Any = "bfloat16") -> paddle.Tensor:
 @untraced
 def through_float8(x: paddle.Tensor) -> paddle.Tensor:
     """`x` quantised and widened again. Its gradient passes unchanged."""
-    rounded = dequantize(quantize(x.detach()), x.dtype)
+    constant = without_gradient(x)
+    rounded = dequantize(quantize(constant), x.dtype)
     if x.stop_gradient:
         return rounded
     if not paddle.in_dynamic_mode():
-        return rounded + (x - x.detach())
+        return rounded + (x - constant)
     return (
         record([x], [rounded], lambda grads, _: grads)[0] if paddle.is_grad_enabled() else rounded
     )

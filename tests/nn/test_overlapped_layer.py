@@ -109,6 +109,9 @@ def test_float8_dispatch_trains_under_to_static(device, rng):
     x, grad = rng.normal(size=(2, 5, H)).astype(np.float32)
     traced = paddle.jit.to_static(paddle.nn.Sequential(layer), full_graph=True)
     case.assert_close(case.step(layer, x, grad, traced), case.step(layer, x, grad))
+    # A traced `detach` may be overwritten while it is read, which only some runs would show.
+    program = str(traced.forward.concrete_program.main_program)
+    assert "pmd_quantize" in program and "share_data" not in program
 
 
 test_on_ranks = on_ranks(__name__, TWO, options={})

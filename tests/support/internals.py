@@ -10,6 +10,7 @@ from paddle_moe_dispatch._native.functions import FUNCTIONS, force_plain_kernels
 from paddle_moe_dispatch._native.functions import call as call_operator
 from paddle_moe_dispatch._native.tensors import empty, read
 from paddle_moe_dispatch._paddle import HAS_FLOAT8, dtype_name
+from paddle_moe_dispatch._paddle.tracing import without_gradient
 from paddle_moe_dispatch.comm import agreement, collectives
 from paddle_moe_dispatch.comm.groups import world as default_group
 from paddle_moe_dispatch.dispatch.handle import Counts
