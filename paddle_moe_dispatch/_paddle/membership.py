@@ -128,6 +128,9 @@ def replace_parameters(
                 setattr(wrapper, name, replaced(vars(wrapper)[name]))
     bare = chain[-1]
     bare._accumulators_holder = {}
+    for rule in (getattr(bare, name, None) for name in _RULES):
+        for parameter in leaving if isinstance(rule, _Answers) else []:
+            rule.known.pop(parameter.name, None)
     if bare._use_multi_tensor:  # its next step lists the parameters and their state again
         for name, by_dtype in vars(bare).items():
             if name.endswith("_dict") and name != "_default_dict":
@@ -159,9 +162,12 @@ def forget_state(optimizer: Any, parameters: Sequence[paddle.Tensor]) -> None:
     masters = getattr(optimizer, "_master_weights", {})
     names = {one.name for one in parameters}
     names |= {masters.pop(name).name for name in names if name in masters}
-    for tensors in optimizer._accumulators.values():
-        for name in names:
-            tensors.pop(name, None)
+    dropped = {
+        tensors.pop(name).name
+        for tensors in optimizer._accumulators.values()
+        for name in names & tensors.keys()
+    }
+    optimizer._opti_name_list[:] = [one for one in optimizer._opti_name_list if one not in dropped]
     for name, made in vars(optimizer).items():
         if name.startswith("_already_create_"):
             made.difference_update(names)

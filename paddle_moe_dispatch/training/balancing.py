@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._native.tensors import zeros
+from .._native.tensors import upload, zeros
 from .._paddle import is_capturing, paddle, without_amp
 from .._paddle.precision import scale_of
 from ..comm import agreement, collectives
@@ -75,4 +75,4 @@ def update_selection_bias(
     slots = np.sum(choices, axis=0)
     change = rate * np.sign(slots.sum() - len(slots) * slots)
     with without_amp():
-        bias.set_value(bias + paddle.to_tensor(change, bias.dtype, bias.place))
+        bias.set_value(bias + upload(change, bias.place).astype(bias.dtype))

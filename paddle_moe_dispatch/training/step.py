@@ -113,7 +113,7 @@ def require_equal_updates(
 def _share_overflow(optimizer: OptimizerWrapper) -> None:
     """A `GradScaler` sees only this rank's gradients, and all ranks must skip the same steps."""
     if (found := optimizer.found_inf) is not None:
-        here = found if isinstance(found, paddle.Tensor) else paddle.to_tensor([bool(found)])
+        here = found if isinstance(found, paddle.Tensor) else paddle.full([1], bool(found), "bool")
         anywhere = here.astype("int32")
         dist.all_reduce(anywhere)
         optimizer.found_inf = anywhere.astype("bool")
