@@ -7,10 +7,11 @@ from collections.abc import Callable
 
 import numpy as np
 import timing
+from memory import peak_bytes
 from shapes import Shape, draw_ids
 
 import paddle_moe_dispatch as pmd
-from paddle_moe_dispatch._paddle import core, paddle
+from paddle_moe_dispatch._paddle import paddle
 from paddle_moe_dispatch.compat import moe_permute, moe_unpermute
 
 Work = Callable[[], object]
@@ -49,17 +50,6 @@ def round_trips(shape: Shape) -> dict[str, Work]:
 
 def median_us(work: Work) -> float:
     return timing.wall_us(lambda _: work(), 9)
-
-
-def peak_bytes(work: Work) -> int:
-    """Paddle 2.6 cannot reset its peak, so ballast first lifts the present use up to it."""
-    kind = "device" if timing.on_gpu() else "host"
-    now, peak = (getattr(core, f"{kind}_memory_stat_{one}_value") for one in ("current", "peak"))
-    ballast = paddle.empty([peak("Allocated", 0) - now("Allocated", 0) + 1], "uint8")
-    before = now("Allocated", 0)
-    work()
-    del ballast
-    return int(peak("Allocated", 0) - before)
 
 
 def main() -> None:

@@ -32,3 +32,13 @@ def test_the_sweep():
 def test_the_float8_benchmark():
     printed = output_of("benchmarks/float8.py", "--shape", 64, 256, 2, 4)
     assert re.search(r"^given( +\d+\.\d+){10}$", printed, re.MULTILINE)
+
+
+def test_a_layers_memory_grows_with_its_bytes():
+    printed = output_of("benchmarks/layer_growth.py", "--shape", 128, 64, 32, 20, 2, "--repeats", 1)
+    lines = [line.split()[-4:] for line in printed.splitlines() if line.startswith("peak/bytes")]
+    assert len(lines) == 3 and all(0.5 < float(one) < 2 for line in lines for one in line)
+
+
+def test_training_with_saves_and_moves_leaks_nothing():
+    assert "no leak" in output_of("benchmarks/endurance.py", "--steps", 24, "--rounds", 4)
