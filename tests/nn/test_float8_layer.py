@@ -53,10 +53,11 @@ def by_the_model(layer, x, grad, dtype="float32"):
 
 
 def assert_follows_its_weights(layer, x):
-    """A new layer has no earlier copy of them."""
-    fresh = make()
+    """A new layer has no earlier copy of them. It comes second, since loading it has every layer
+    renew its copy."""
+    found, fresh = layer(x), make()
     fresh.set_state_dict(layer.state_dict())
-    assert_bits(layer(x), array(fresh(x)))
+    assert_bits(found, array(fresh(x)))
 
 
 @pytest.mark.parametrize("amp", [None, "bfloat16"])
