@@ -26,6 +26,6 @@ def stamp_of(parameter: paddle.Tensor) -> tuple[int, ...]:
 
 @functools.cache
 def _watch() -> None:
-    run_before(paddle.optimizer.Optimizer, "_apply_optimize", note_change)
+    run_before(paddle.optimizer.Optimizer, "_create_optimization_pass", note_change)
     for name in ("set_value", "copy_"):
         run_before(framework.EagerParamBase, name, note_change)

@@ -117,6 +117,9 @@ def writing(write):
 
 CHANGES = {
     "step": by_a_step,
+    "apply_gradients": writing(
+        lambda old, new: paddle.optimizer.SGD(1.0, [old]).apply_gradients([(old, old - new)])
+    ),
     "checkpoint": by_a_checkpoint,
     "set_value": writing(lambda old, new: old.set_value(new)),
     "copy_": writing(lambda old, new: old.copy_(new, False)),
