@@ -29,6 +29,7 @@ class QuantizedCopy:
         self._tensors: list[paddle.Tensor] = []  # the codes, the scales and the sample
         self._form: Any = None
         self._stamp: Any = None
+        self._is_captured = False  # a CUDA graph has the tensors' addresses
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return QuantizedCopy, ()
@@ -42,7 +43,10 @@ class QuantizedCopy:
         # A graph runs later, and in training after steps that the host does not report to it.
         if is_capturing() and (is_training or not is_known):
             return quantize_weights(parameter)
-        earlier = self._tensors if form == self._form else []
-        self._tensors = native.requantize(parameter, earlier, skips_same=is_known)
+        # Other weights get other tensors, since a backward pass may still need the earlier ones.
+        if not (is_known or (self._is_captured and form == self._form)):
+            self._tensors, self._is_captured = [], False
+        self._tensors = native.requantize(parameter, self._tensors, skips_same=is_known)
+        self._is_captured |= is_capturing()
         self._stamp, self._form = stamp, form
         return self._tensors[0], self._tensors[1]

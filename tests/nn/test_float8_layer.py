@@ -24,6 +24,7 @@ import paddle_moe_dispatch as pmd
 from paddle_moe_dispatch._native.functions import FUNCTIONS
 from paddle_moe_dispatch._paddle.tensors import overwrite
 from paddle_moe_dispatch.dispatch import across_ranks
+from paddle_moe_dispatch.ops import float8_weights
 
 H, INNER, E, K = 144, 64, 4, 2
 
@@ -135,6 +136,33 @@ def test_a_change_of_the_weights_is_noticed(device, rng, tmp_path, name):
     CHANGES[name](layer, tmp_path)
     assert_follows_its_weights(layer, x)
     assert model.distance(array(layer(x)), before) > 0.1
+
+
+def test_a_backward_pass_has_the_weights_of_its_forward_pass(device, rng):
+    layer, inputs = make(), draw(rng)
+    expected = case.step(layer, *inputs)
+
+    def with_other_weights_in_between(x):
+        out, own = layer(x), {key: array(one) for key, one in layer.experts.state_dict().items()}
+        layer.experts.set_state_dict({key: one * 2 for key, one in own.items()})
+        with paddle.no_grad():
+            layer(x)
+        layer.experts.set_state_dict(own)
+        return out
+
+    case.assert_close(case.step(layer, *inputs, with_other_weights_in_between), expected, 0)
+
+
+def test_a_copy_that_a_graph_reads_stays_where_it_is(device):
+    experts = make().experts
+    experts.eval()
+    experts.float8_operands()
+    with mock.patch.object(float8_weights, "is_capturing", return_value=True):
+        captured = experts.float8_operands().down
+    experts.down.set_value(one_weight_raised(experts.down))
+    experts.float8_operands()
+    for found, expected in zip(captured, float8_weights.quantize_weights(experts.down)):
+        assert_bits(found, array(expected))
 
 
 @pytest.mark.parametrize("is_training", [True, False])
