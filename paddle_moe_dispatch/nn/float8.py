@@ -90,4 +90,15 @@ class Float8Experts(StackedExperts, KeepsDtypes):
                 continue
             pair = quantize_weights(upload(wide, self.pair(matrix)[0].place))
             state[f"{prefix}{matrix}_codes"], state[f"{prefix}{matrix}_scale"] = pair
+        self._drop_stray_scales(state, prefix)
         return super().adapt_keys(state, prefix)
+
+    def _drop_stray_scales(self, state: dict[str, Any], prefix: str) -> None:
+        """Codes of another shape are skipped. Their scales may fit, and would spoil those here."""
+        for matrix in MATRICES if self.expert_ids else ():
+            shape = list(self.pair(matrix)[0].shape)
+            owners = {prefix: shape} | {f"{prefix}{e}.": shape[1:] for e in self.expert_ids}
+            for owner, expected in owners.items():
+                codes = state.get(f"{owner}{matrix}_codes")
+                if codes is not None and list(codes.shape) != expected:
+                    state.pop(f"{owner}{matrix}_scale", None)

@@ -206,6 +206,20 @@ def test_float8_weights_take_a_byte_each_and_pass_gradients_on(device, rng):
         assert_bits(values, expected[name])
 
 
+@pytest.mark.parametrize("is_stacked", [True, False])
+@pytest.mark.parametrize("is_quantized", [True, False])
+def test_a_matrix_of_another_shape_leaves_the_scales_too(device, is_stacked, is_quantized):
+    layer, other = for_inference(make()), pmd.FusedMoE(H, INNER // 2, E, K)
+    if is_quantized:
+        wide, other = other, pmd.FusedMoE(H, INNER // 2, E, K, float8_weights=True)
+        other.set_state_dict(wide.state_dict())
+    before = {key: array(one) for key, one in layer.experts.state_dict().items()}
+    with pytest.warns(UserWarning, match="shape"):
+        layer.set_state_dict(other.state_dict() if is_stacked else pmd.gather_state_dict(other))
+    for key, one in layer.experts.state_dict().items():
+        assert_bits(one, before[key])
+
+
 @pytest.mark.parametrize("full_graph", [True, False])
 @pytest.mark.parametrize(
     "options", [{}, {"float8_weights": True}, {"weights_on_input": True}], ids=str
