@@ -11,6 +11,7 @@ from .._paddle.tracing import eager_only, untraced
 from ..dispatch.handle import Dispatched
 from ..ops.permutation import unpermute
 from ..ops.route import routemap_digest
+from ..ops.shapes import cast
 from .gradients import attach
 from .seeds import Seeds, draw_later_from_here, generators_kept, own_seeds
 
@@ -164,7 +165,7 @@ def _run(expert: paddle.nn.Layer, rows: paddle.Tensor) -> paddle.Tensor:
         raise ValueError(
             f"an expert gave shape {list(output.shape)}; expected its input's, {list(rows.shape)}"
         )
-    return output if output.dtype == rows.dtype else output.astype(rows.dtype)
+    return cast(output, rows.dtype)
 
 
 def _trace_experts(experts: Sequence[paddle.nn.Layer], sent: Dispatched) -> paddle.Tensor:

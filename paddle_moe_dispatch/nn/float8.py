@@ -14,6 +14,7 @@ from .._paddle.tensors import filled
 from ..checkpoint.pretrained.encodings import BLOCK
 from ..ops.experts import Float8Operands
 from ..ops.float8_weights import QuantizedCopy, quantize_weights
+from ..ops.quantize import Pair
 from .stacked import Part, StackedExperts, values_of
 
 MATRICES = ("gate_up", "down")
@@ -30,10 +31,10 @@ class QuantizingExperts(StackedExperts):
         super().hold(expert_ids)
         self._copies = QuantizedCopy(), QuantizedCopy()
 
-    def float8_operands(self) -> Float8Operands:
+    def float8_operands(self, rows: Pair | None = None) -> Float8Operands:
         first, second = self._copies
         return Float8Operands(
-            first.of(self.gate_up, self.training), second.of(self.down, self.training)
+            first.of(self.gate_up, self.training), second.of(self.down, self.training), rows
         )
 
 
@@ -64,11 +65,11 @@ class Float8Experts(StackedExperts, KeepsDtypes):
     def _draw(self, seed_for: Callable[[int], object], has_bias: bool) -> None:
         pass
 
-    def pair(self, matrix: str) -> tuple[paddle.Tensor, paddle.Tensor]:
+    def pair(self, matrix: str) -> Pair:
         return getattr(self, f"{matrix}_codes"), getattr(self, f"{matrix}_scale")
 
-    def float8_operands(self) -> Float8Operands:
-        return Float8Operands(self.pair("gate_up"), self.pair("down"))
+    def float8_operands(self, rows: Pair | None = None) -> Float8Operands:
+        return Float8Operands(self.pair("gate_up"), self.pair("down"), rows)
 
     def parts(self) -> dict[str, dict[str, Part]]:
         whole = slice(None), slice(None)

@@ -17,7 +17,7 @@ from .._paddle.tensors import is_on
 from .._paddle.tracing import eager_only
 from ..checkpoint.pretrained.block import Origin
 from ..dispatch.handle import Counts, Dispatched
-from ..ops.experts import ACTIVATIONS, Float8Operands, expert_rows, routed_mlp
+from ..ops.experts import ACTIVATIONS, expert_rows, routed_mlp
 from ..ops.permutation import permute, permute_weights, unpermute
 from ..ops.quantize import Pair, through_float8
 from ..ops.route import routemap_digest
@@ -182,13 +182,13 @@ class FusedMoE(MoELayer):
     def _apply_experts(
         self, function: Callable[..., Any], *inputs: Any, pair: Pair | None = None, **options: Any
     ) -> Any:
-        experts, float8 = self.experts, self.experts.float8_operands()
+        experts = self.experts
         return function(
             *(*inputs, experts.gate_up, experts.down),
             activation=experts.activation,
             gate_up_bias=experts.gate_up_bias,
             down_bias=experts.down_bias,
-            float8=float8 and Float8Operands(float8.gate_up, float8.down, pair),
+            float8=experts.float8_operands(pair),
             **options,
         )
 

@@ -15,6 +15,7 @@ from .._paddle import paddle, without_amp
 from .._paddle.layers import KeyAdapter, deferred_init, initialize, is_init_deferred
 from .._paddle.tensors import row_view
 from ..ops.experts import ACTIVATIONS, Float8Operands
+from ..ops.quantize import Pair
 from .seeds import draw_later_from_here, generators_kept, own_seeds
 
 Part = tuple[Any, ...]
@@ -58,8 +59,8 @@ class StackedExperts(KeyAdapter):
             fn(self)
         return self
 
-    def float8_operands(self) -> Float8Operands | None:
-        """None if the experts multiply in their own dtype."""
+    def float8_operands(self, rows: Pair | None = None) -> Float8Operands | None:
+        """With `rows` if those came as float8. None if the experts multiply in their own dtype."""
         return None
 
     def _number(self) -> int:
