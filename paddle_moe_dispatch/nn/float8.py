@@ -50,8 +50,8 @@ class Float8Experts(StackedExperts, KeepsDtypes):
 
     kept_buffers = tuple(f"{name}_{kind}" for name in MATRICES for kind in ("codes", "scale"))
 
-    def _add(self, name: str, shape: list[int], is_wanted: bool) -> None:
-        super()._add(name, shape, is_wanted and name not in MATRICES)
+    def add_stack(self, name: str, shape: list[int], is_wanted: bool) -> None:
+        super().add_stack(name, shape, is_wanted and name not in MATRICES)
         if name not in MATRICES:
             return
         count, sizes = len(self.expert_ids), shape[::-1]

@@ -76,11 +76,11 @@ class StackedExperts(KeyAdapter):
 
     def _add_stacks(self) -> None:
         for name, (linears, rows, columns) in self._layout.items():
-            self._add(name, [rows, len(linears) * columns], True)
+            self.add_stack(name, [rows, len(linears) * columns], True)
         for name, (linears, _, columns) in self._layout.items():
-            self._add(f"{name}_bias", [len(linears) * columns], self._has_bias)
+            self.add_stack(f"{name}_bias", [len(linears) * columns], self._has_bias)
 
-    def _add(self, name: str, shape: list[int], is_wanted: bool) -> None:
+    def add_stack(self, name: str, shape: list[int], is_wanted: bool) -> None:
         if not (is_wanted and self.expert_ids):
             setattr(self, name, None)
             return
