@@ -14,7 +14,7 @@ from .._paddle.tensors import row_view, sum_of_squares
 from ..comm.groups import dist, world
 from . import marks
 from .expert_copies import copies_in, layers_beside
-from .gradients import count_copies, expert_runs, is_partial
+from .gradients import average_main_gradients, count_copies, expert_runs, is_partial
 from .layout import Layout, current_layout
 
 
@@ -140,9 +140,10 @@ def _average_copies(parameters: Sequence[paddle.Tensor], layout: Layout) -> dict
         if run.replicas.nranks > 1:
             all_reduce_gradients(run.parameters, run.replicas, run.replicas.nranks)
         factors |= {id(one): run.replicas.nranks / run.divisor for one in run.parameters}
-    if not layout.is_hybrid:  # `DataParallel` has averaged the rest
-        return factors
     dense = [one for one in parameters if not marks.is_expert(one)]
+    if not layout.is_hybrid:
+        average_main_gradients(dense, layout)
+        return factors
     for partial in (False, True):
         some = [one for one in dense if is_partial(one) == partial]
         if some and (group := layout.token_group(partial)):

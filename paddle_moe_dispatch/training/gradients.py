@@ -81,6 +81,17 @@ def scale_gradients(parameters: Sequence[paddle.Tensor], factor: float) -> None:
             gradient.scale_(factor)
 
 
+def average_main_gradients(dense: Sequence[paddle.Tensor], layout: Layout) -> None:
+    """For plain data parallelism, where `DataParallel` has averaged each `grad`, but no
+    `main_grad`. Averaging one twice changes nothing."""
+    missed = [one for one in dense if hasattr(one, "main_grad") and not one.stop_gradient]
+    if missed and (ranks := layout.stage):
+        for parameter in missed:
+            fill_missing_gradient(parameter)
+        make_gradients_contiguous(missed)
+        all_reduce_gradients(missed, ranks, ranks.nranks)
+
+
 class Reduction:
     """What must come before each step of an optimizer, once `arrange` has been called."""
 
@@ -123,9 +134,9 @@ class Reduction:
                     all_reduce_gradients(run.trained, run.replicas, run.divisor)
             if self.shards:
                 self.shards.reduce()
-            if not (layout.is_hybrid and layout.data):  # `DataParallel` has averaged the rest
-                return
-            if self.shards:
+            if not layout.is_hybrid:
+                average_main_gradients(self._dense, layout)
+            elif layout.data and self.shards:
                 self.shards.average_dense(layout.data)
-            elif self._dense:
+            elif layout.data and self._dense:
                 all_reduce_gradients(self._dense, layout.data, layout.data.nranks)

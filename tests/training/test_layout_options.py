@@ -98,6 +98,17 @@ def scenario_settings_that_move_gradients(world):
         assert_trains_as_one_rank(replace(layout, settings=(delayed, released)))
 
 
+def scenario_main_grad_under_plain_data_parallelism(world):
+    """`DataParallel` does not average it."""
+    layout = replace(LAYOUTS["data"], main_grad=True)
+    assert_trains_as_one_rank(layout)
+    options = {"make_optimizer": case.sgd, "clip": None}
+    expected = clipped_by_hand(Run(ONE_RANK, **options), numpy_clip, [2])
+    with layouts.started(layout):
+        found = clipped_by_hand(Run(layout, **options), pmd.clip_grad_norm_, [2])
+    assert_allclose(found, expected, rtol=1e-5)
+
+
 class Transposed(paddle.nn.Linear):
     def __init__(self, _):
         super().__init__(case.H, case.H)
