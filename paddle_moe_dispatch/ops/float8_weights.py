@@ -14,7 +14,10 @@ from .quantize import Pair
 @untraced
 def quantize_weights(weights: paddle.Tensor) -> Pair:
     """From floats `[E, C, O]`: uint8 `[E, O, C]` that holds e4m3, and its float32 scales."""
-    codes, scale = native.quantize_weights(weights.detach())
+    # Paddle 2 would save a traced `detach` of a parameter as another parameter.
+    codes, scale = native.quantize_weights(
+        weights.detach() if paddle.in_dynamic_mode() else weights
+    )
     return codes, scale
 
 

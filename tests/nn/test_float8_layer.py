@@ -64,6 +64,8 @@ def assert_follows_its_weights(layer, x):
 @pytest.mark.parametrize("amp", [None, "bfloat16"])
 def test_it_agrees_with_the_model(device, rng, amp):
     layer, (x, grad), dtype = make(expert_bias=True), draw(rng), amp or "float32"
+    # Exact in `dtype`, since Paddle 2 casts to bfloat16 on the CPU by cutting bits off.
+    x, grad = (ref.widen(ref.narrow(one, dtype), dtype).astype(np.float32) for one in (x, grad))
     with forced_amp("O1" if amp else "O0", "bfloat16"):
         out = layer(tensor(x))
         expected = by_the_model(layer, x, grad, dtype)
@@ -138,6 +140,18 @@ def test_a_change_of_the_weights_is_noticed(device, rng, tmp_path, name):
     assert model.distance(array(layer(x)), before) > 0.1
 
 
+@pytest.mark.parametrize("axis", [1, 2])
+def test_an_unseen_change_of_any_band_of_rows_or_columns_is_noticed(device, rng, axis):
+    values = rng.normal(size=(1, 512, 768)).astype(np.float32)
+    parameter, kept = tensor(values), float8_weights.QuantizedCopy()
+    kept.of(parameter, False)
+    for band in np.split(values, 256, axis)[::15]:
+        band *= -1
+        overwrite(parameter, values)
+        expected = float8_weights.quantize_weights(parameter)[0]
+        assert_bits(kept.of(parameter, False)[0], array(expected))
+
+
 def test_a_backward_pass_has_the_weights_of_its_forward_pass(device, rng):
     layer, inputs = make(), draw(rng)
     expected = case.step(layer, *inputs)
@@ -185,8 +199,9 @@ def test_copies_and_casts(device, rng):
     trained, x = make(expert_bias=True), tensor(draw(rng)[0])
     expected = array(trained(x))
     for layer in (trained, for_inference(trained, expert_bias=True)):
-        for other in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
-            assert_bits(other(x), expected)
+        assert_bits(copy.deepcopy(layer)(x), expected)
+        if paddle.__version__ >= "3":  # Paddle 2 pickles no parameter
+            assert_bits(pickle.loads(pickle.dumps(layer))(x), expected)
         for cast in (lambda one: one.to(dtype="float64"), lambda one: one.astype("float64")):
             other = copy.deepcopy(layer)
             cast(other)

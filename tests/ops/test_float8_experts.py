@@ -78,6 +78,11 @@ def test_results_and_gradients(place, rng, dtype, activation):
     assert not any(found[name][1].any() for name in ("gate_up", "down", "down_bias"))
 
 
+def test_more_tiles_than_a_gpu_has_blocks(place, rng):
+    """So that a block's stages and unwritten sums pass from one tile to the next."""
+    check(rng, rng.integers(0, 300, (600, 2)), (144, 64, 300), "bfloat16")
+
+
 def test_the_model_tells_float8_from_its_absence(rng):
     ids = rng.integers(0, 2, (150, 2))
     values, grad = draw(rng, ids, (144, 80, 2), "float64")

@@ -54,16 +54,22 @@ struct Strip {
   }
 };
 
+// Cut both sides of a matrix into kSampleSize bands: each band has one of the sample's values.
+PMD_HOST_DEVICE int64_t SampledPosition(int i, int64_t height, int64_t width) {
+  const int band = i * 157 % kSampleSize;  // by the golden ratio, which spreads them evenly
+  return i * height / kSampleSize * width + band * width / kSampleSize;
+}
+
 // Notes for each expert whether its matrix has to be quantised, and renews its sample.
 template <typename Ctx>
 const int32_t* CompareSamples(const Ctx& ctx, QuantizeWeightsArgs args) {
   int32_t* const is_stale = ctx.template Scratch<int32_t>(args.num_experts);
-  const int64_t size = args.in_width * args.out_width;
-  const int64_t stride = (size / kSampleSize + 1) | 1;  // odd, to reach many columns
+  const int64_t height = args.in_width, width = args.out_width;
   ForEachTeam(ctx, args.num_experts, kSampleSize, [=] PMD_LAMBDA(Team team, int64_t expert) {
     int changes = !args.skips_same;
     for (int i = team.lane; i < kSampleSize; i += Team::kSize) {
-      const float now = args.weights.Load<float>(expert * size + i * stride % size);
+      const int64_t at = expert * height * width + SampledPosition(i, height, width);
+      const float now = args.weights.Load<float>(at);
       float& before = args.sample[expert * kSampleSize + i];
       if (args.skips_same) changes += BitCast<uint32_t>(now) != BitCast<uint32_t>(before);
       before = now;
