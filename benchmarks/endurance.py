@@ -1,6 +1,6 @@
 """Trains a `FusedMoE` model on real ranks for long, and exits with 1 if what a rank holds grows.
 
-Each round moves experts and makes copies of them, saves and loads a checkpoint, and moves them back.
+Each round moves and copies experts, saves and loads a checkpoint, and moves them back.
 Each step has its own T. A round ends in the state in which it began, so what is held must not rise.
 """
 

@@ -1,7 +1,7 @@
-"""`FusedMoE`'s time and peak memory per unit of work, at a usual shape and at ten times its T, E or K.
+"""How `FusedMoE`'s time and peak memory grow, from a usual shape to ten times its T, E or K.
 
 The work is counted twice: in the products' operations, and in the bytes of the tokens, logits, rows
-and weights. On the CPU the time is that of all the process's threads, so other programs barely count.
+and weights. On the CPU the time is that of all this process's threads, and of no other program's.
 """
 
 from __future__ import annotations
@@ -22,7 +22,11 @@ from paddle_moe_dispatch._paddle import paddle
 Work = Callable[[], object]
 ON_THE_CPU = LayerShape("usual", 1024, 256, 128, 64, 4)
 ON_A_GPU = LayerShape("usual", 8192, 1024, 512, 128, 8)
-BALANCED = {"aux_loss_weight": 0.01, "z_loss_weight": 0.001, "capacity_factor": 1.25}
+BALANCED: dict[str, Any] = {
+    "aux_loss_weight": 0.01,
+    "z_loss_weight": 0.001,
+    "capacity_factor": 1.25,
+}
 
 
 def operations(shape: LayerShape) -> int:

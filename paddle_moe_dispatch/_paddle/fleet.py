@@ -48,7 +48,7 @@ def widen_master_gradients(parameters: Sequence[paddle.Tensor]) -> None:
     first backward pass that follows an `auto_cast`."""
     given = set(map(id, parameters))
     if wanted := [one for one in parameters_with_master_grad() if id(one) in given]:
-        core.eager.set_master_grads(wanted)
+        core.eager.set_master_grads(wanted)  # type: ignore[no-untyped-call]
 
 
 def make_gradients_contiguous(parameters: Sequence[paddle.Tensor]) -> None:

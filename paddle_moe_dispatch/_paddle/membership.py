@@ -129,8 +129,9 @@ def replace_parameters(
     bare = chain[-1]
     bare._accumulators_holder = {}
     for rule in (getattr(bare, name, None) for name in _RULES):
-        for parameter in leaving if isinstance(rule, _Answers) else []:
-            rule.known.pop(parameter.name, None)
+        if isinstance(rule, _Answers):
+            for parameter in leaving:
+                rule.known.pop(parameter.name, None)
     if bare._use_multi_tensor:  # its next step lists the parameters and their state again
         for name, by_dtype in vars(bare).items():
             if name.endswith("_dict") and name != "_default_dict":
