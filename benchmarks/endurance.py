@@ -183,6 +183,8 @@ def main() -> None:
         parser.error(f"--ranks must divide the {EXPERTS} experts")
     if dist.get_world_size() > 1 and not options.folder:
         parser.error("ranks that a launcher has started need a --folder")
+    # On some processors MKL keeps 4 MiB from the first product of a certain size, whenever that is.
+    os.environ["MKL_DISABLE_FAST_MM"] = "1"
     with tempfile.TemporaryDirectory() as temporary:
         options.folder = options.folder or Path(temporary)
         if dist.get_world_size() > 1:
