@@ -64,13 +64,31 @@ def rng(request):
     return np.random.default_rng(zlib.crc32(request.node.name.encode()))
 
 
+_worlds = {}
+
+
+def _close_worlds():
+    """Every rank must leave with status 0."""
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(World.close, _worlds.values()))
+
+
 @pytest.fixture(scope="session")
 def running_worlds():
-    """The worlds that `on_ranks` has made. In the end, every rank must leave with status 0."""
-    worlds = {}
-    yield worlds
-    with ThreadPoolExecutor() as threads:
-        list(threads.map(World.close, worlds.values()))
+    """The worlds that `on_ranks` has made."""
+    yield _worlds
+    _close_worlds()
+
+
+def _queue_of(item):
+    return [mark.args for mark in item.iter_markers("xdist_group")]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Idle ranks hold memory, and gloo's threads poll. A worker never comes back to a queue."""
+    if hasattr(item.config, "workerinput") and nextitem and _queue_of(item) != _queue_of(nextitem):
+        _close_worlds()
 
 
 def pytest_collection_finish():
