@@ -17,7 +17,7 @@ from .._paddle.tensors import is_on
 from .._paddle.tracing import eager_only
 from ..checkpoint.pretrained.block import Origin
 from ..dispatch.handle import Counts, Dispatched
-from ..ops.experts import ACTIVATIONS, expert_rows, routed_mlp
+from ..ops.experts import ACTIVATIONS, dtype_in_products, expert_rows, routed_mlp
 from ..ops.permutation import permute, permute_weights, unpermute
 from ..ops.quantize import Pair, through_float8
 from ..ops.route import routemap_digest
@@ -211,26 +211,19 @@ class FusedMoE(MoELayer):
     def _ready_for_experts(self, rows: paddle.Tensor) -> paddle.Tensor:
         """The rows in the dtype of the products. This raises what the experts would, since the
         other ranks hear of an error only before the dispatch."""
-        half = amp_dtype()
-
-        def dtype_in_products(tensor: paddle.Tensor) -> Any:
-            is_kept = half is None or tensor.dtype == paddle.float64
-            return tensor.dtype if is_kept else getattr(paddle, str(half))
-
-        dtype, place = dtype_in_products(rows), place_for([rows])
+        own, half = dtype_name(rows.dtype), amp_dtype()
+        dtype, place = dtype_in_products(own, half), place_for([rows])
         parameters = list(self.experts.named_parameters())
         for name, tensor in (*parameters, *self.experts.named_buffers()):
             if not is_on(tensor, place):
                 raise ValueError(f"x is on {place}, but experts.{name} is on {tensor.place}")
         for name, parameter in parameters:
-            if dtype_in_products(parameter) != dtype:
-                raise TypeError(
-                    f"x is {dtype_name(rows.dtype)}, but experts.{name} is"
-                    f" {dtype_name(parameter.dtype)}; expected one dtype"
-                )
+            held = dtype_name(parameter.dtype)
+            if dtype_in_products(held, half) != dtype:
+                raise TypeError(f"x is {own}, but experts.{name} is {held}; expected one dtype")
         if self.float8_experts:
-            check.one_of(dtype_name(dtype), "x's dtype", *check.FLOATS)
-        return cast(rows, dtype)
+            check.one_of(dtype, "x's dtype", *check.FLOATS)
+        return rows if dtype == own else cast(rows, getattr(paddle, dtype))
 
     def _run_experts(self, sent: Dispatched) -> paddle.Tensor:
         pair: Any = None if sent.stand_in is None else sent.tokens

@@ -14,14 +14,20 @@ ACTIVATIONS = {"swiglu": 2, "clamped_swiglu": 2, "gelu": 1, "relu": 1}
 """For each activation, how many times I the width of `gate_up` is."""
 
 
+def dtype_in_products(own: str, half: str | None) -> str:
+    """The dtype in which an operand of dtype `own` is multiplied. `half` is `amp_dtype()`."""
+    return half if half and own != "float64" else own
+
+
 def _operands(**given: Any) -> list[Any]:
     """The tensors, in the dtype of `auto_cast` if that is on. Only a bias may be None."""
     half, tensors = amp_dtype(), []
     for name, value in given.items():
         if value is not None or not name.endswith("bias"):
             check.tensor(value, name)
-            if half and dtype_name(value.dtype) in {"float32", "float16", "bfloat16"} - {half}:
-                value = value.astype(half)
+            if half and (own := dtype_name(value.dtype)) in check.FLOATS:
+                dtype = dtype_in_products(own, half)
+                value = value if dtype == own else value.astype(dtype)
         tensors.append(value)
     return tensors
 

@@ -11,7 +11,7 @@ from ..._paddle.tracing import eager_only
 from ...dispatch.dispatcher import Dispatcher
 from ...dispatch.handle import Dispatched
 from ...nn.overlap import Work, mix_in_chunks
-from ...ops.experts import expert_mlp, expert_rows, grouped_matmul
+from ...ops.experts import dtype_in_products, expert_mlp, expert_rows, grouped_matmul
 from ...ops.shapes import cast, reshape, shape_of, zeros_after
 from .experts import Matrices, matrices_of
 
@@ -89,14 +89,12 @@ class Mixer:
 
     def _for_products(self, rows: paddle.Tensor, matrices: Matrices) -> paddle.Tensor:
         """The rows in the products' dtype. A wrong one raises while other ranks can hear of it."""
-        if (half := amp_dtype()) and rows.dtype != paddle.float64:
-            return cast(rows, getattr(paddle, half))
-        if rows.dtype != (dtype := matrices.down.weight.dtype):
-            raise TypeError(
-                f"the tokens are {dtype_name(rows.dtype)}, but {self.path} are {dtype_name(dtype)};"
-                " expected one dtype"
-            )
-        return rows
+        own, held = dtype_name(rows.dtype), dtype_name(matrices.down.weight.dtype)
+        half = amp_dtype()
+        dtype = dtype_in_products(own, half)
+        if dtype_in_products(held, half) != dtype:
+            raise TypeError(f"the tokens are {own}, but {self.path} are {held}; expected one dtype")
+        return rows if dtype == own else cast(rows, getattr(paddle, dtype))
 
 
 def _fused(function: Callable[..., Any], matrices: Matrices, *inputs: Any) -> paddle.Tensor:
