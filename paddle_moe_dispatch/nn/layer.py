@@ -216,7 +216,7 @@ class MoELayer(Balanced):
             expert_idx, tally = self._limit_by_real_tokens(routed)
         run_shared = None
         if self.shared_experts is not None:
-            run_shared = partial(self._shared_output, is_token=routed.is_token)
+            run_shared = partial(self._run_shared, is_token=routed.is_token)
         if self.group and (run_shared or self.overlap_chunks > 1) and paddle.in_dynamic_mode():
             steps = self._ready_for_experts, self._run_on, run_shared
             work = Work(*steps, not self.weights_on_input, self._limit(weights))
@@ -276,14 +276,12 @@ class MoELayer(Balanced):
                 if getattr(self, name):
                     raise RuntimeError(f"{name} cannot be traced; call eval() before exporting")
 
-    def _shared_output(self, rows: paddle.Tensor, is_token: paddle.Tensor | None) -> paddle.Tensor:
-        return clear_padding(self._run_shared(rows), None, is_token)[0]
-
-    def _run_shared(self, rows: paddle.Tensor) -> paddle.Tensor:
+    def _run_shared(self, rows: paddle.Tensor, is_token: paddle.Tensor | None) -> paddle.Tensor:
         shared = self.shared_experts(rows)  # type: ignore[misc]
-        if not self._gates_shared:
-            return shared
-        return shared * cast(paddle.nn.functional.sigmoid(self.shared_gate(rows)), shared.dtype)
+        if self._gates_shared:
+            gate = paddle.nn.functional.sigmoid(self.shared_gate(rows))
+            shared = shared * cast(gate, shared.dtype)
+        return clear_padding(shared, None, is_token)[0]
 
     def update_selection_bias(self, rate: float = 1e-3) -> None:
         """Balance without a loss, as DeepSeek-V3 does. Every rank calls this after a step.
