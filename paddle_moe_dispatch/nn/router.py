@@ -7,7 +7,6 @@ import math
 from typing import Any
 
 from .. import _arguments as check
-from .._arguments import flag, number
 from .._paddle import paddle
 from .._paddle.fleet import keep_full_precision
 from .._paddle.precision import KeepsFloat32
@@ -35,7 +34,7 @@ class _Gate(paddle.nn.Layer):
         self.hidden_size = check.integer(hidden_size, "hidden_size", 1)
         shape = [self.hidden_size, self.num_experts]
         self.weight = self.create_parameter(shape, dtype=paddle.get_default_dtype())
-        if flag(router_bias, "router_bias"):
+        if check.flag(router_bias, "router_bias"):
             self.bias = self.create_parameter(shape[1:], None, paddle.get_default_dtype(), True)
             self._adds_bias = True
         keep_full_precision(self)
@@ -98,9 +97,9 @@ class TopKRouter(_Gate, KeepsFloat32):
         super().__init__(hidden_size, num_experts, top_k, router_bias)
         self.score = check.one_of(score, "score", *SCORES)
         self.group_score = check.one_of(group_score, "group_score", *GROUP_SCORES)
-        self.renormalize = flag(renormalize, "renormalize")
-        self.aux_loss_per_sequence = flag(aux_loss_per_sequence, "aux_loss_per_sequence")
-        self.routed_scale = number(routed_scale, "routed_scale")
+        self.renormalize = check.flag(renormalize, "renormalize")
+        self.aux_loss_per_sequence = check.flag(aux_loss_per_sequence, "aux_loss_per_sequence")
+        self.routed_scale = check.number(routed_scale, "routed_scale")
         self.num_groups = check.integer(num_groups, "num_groups", 1, num_experts)
         if num_experts % num_groups:
             raise ValueError(f"num_groups is {num_groups}; expected a divisor of {num_experts}")
@@ -110,7 +109,7 @@ class TopKRouter(_Gate, KeepsFloat32):
             raise ValueError(f"top_k is {top_k}; expected at most the {reachable} in top_groups")
         bias = (
             paddle.zeros([num_experts], "float32")
-            if flag(selection_bias, "selection_bias")
+            if check.flag(selection_bias, "selection_bias")
             else None
         )
         self.register_buffer("selection_bias", bias)
@@ -193,8 +192,8 @@ class ExpertChoiceRouter(_Gate):
     ) -> None:
         super().__init__(hidden_size, num_experts, top_k, router_bias)
         self.capacity = None if capacity is None else check.integer(capacity, "capacity", 0)
-        self.capacity_factor = number(capacity_factor, "capacity_factor")
-        self.routed_scale = number(routed_scale, "routed_scale")
+        self.capacity_factor = check.number(capacity_factor, "capacity_factor")
+        self.routed_scale = check.number(routed_scale, "routed_scale")
 
     @untraced
     def forward(

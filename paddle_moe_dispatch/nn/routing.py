@@ -34,16 +34,16 @@ def route(
     if is_filler := paddle.in_dynamic_mode() and 0 in list(x.shape):
         x, mask = _filler(x)
         seq_lens = None
+    lengths = () if seq_lens is None else (seq_lens,)
     if (needs_logits or seq_lens is not None or mask is not None) and is_ours(router):
         x, is_token = cleared_for(router, x, seq_lens, mask)
-        lengths = () if seq_lens is None else (seq_lens,)  # only for the router's hooks
+        # Only the router's hooks have a use for `lengths` now.
         routed = router(x, *lengths, mask=is_token, is_cleared=True, with_logits=needs_logits)
         last = routed[2] if len(routed) == 3 else None
         aux_loss, logits = (None, last) if needs_logits else (last, None)
         return Routed(x, _as_matrix(x), routed[0], routed[1], is_token, is_filler, aux_loss, logits)
 
     # What `seq_lens` means is up to a router of the user's own.
-    lengths = () if seq_lens is None else (seq_lens,)
     masks = {} if mask is None or is_filler else {"mask": mask}
     x, is_token = clear_padding(x, None, masks.get("mask"))
     routed = router(x, *lengths, **masks)
