@@ -76,7 +76,10 @@ class AcrossRanks:
 
         def finish(results: Named, tie: Tie | None) -> Dispatched:
             handle = Handle(
-                *(owner, self._rank, leading_shape, arrival.path),
+                owner,
+                self._rank,
+                leading_shape,
+                arrival.path,
                 tokens_per_expert=came.tokens_per_expert,
                 num_dropped=arrival.num_dropped,
                 weights=None if request.weights is None else results["weights"],

@@ -66,7 +66,9 @@ class InFlight(Pending[Result]):
         if paddle.is_grad_enabled():
             exchange, returning = flight.result, self._returning
             _, tie = record_exchange(
-                *(exchange.inputs, [], place),
+                exchange.inputs,
+                [],
+                place,
                 lambda *_: returning.pop().land() if returning else [],
                 after=[exchange.after],
             )

@@ -40,7 +40,12 @@ class Request(NamedTuple):
         if not is_on(x, place):
             raise ValueError(f"x is on {x.place}; expected {place}, where the ranks exchange rows")
         plan = exchange.plan(
-            *(x, self.scale, self.expert_idx, self.weights, self.priority, placement.homes(place)),
+            x,
+            self.scale,
+            self.expert_idx,
+            self.weights,
+            self.priority,
+            placement.homes(place),
             num_experts=placement.num_experts,
             num_ranks=placement.num_ranks,
             rank=rank,

@@ -184,7 +184,9 @@ class FusedMoE(MoELayer):
     ) -> Any:
         experts = self.experts
         return function(
-            *(*inputs, experts.gate_up, experts.down),
+            *inputs,
+            experts.gate_up,
+            experts.down,
             activation=experts.activation,
             gate_up_bias=experts.gate_up_bias,
             down_bias=experts.down_bias,

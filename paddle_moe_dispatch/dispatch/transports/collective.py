@@ -71,7 +71,10 @@ class CollectiveTransport:
         headers = Headers(table, placement)
         wire, hops = self._cross(plan, payload, headers.tokens)
         came = exchange.unpack(
-            *(wire, payload, gathered, placement.homes(self.place)),
+            wire,
+            payload,
+            gathered,
+            placement.homes(self.place),
             num_experts=placement.num_experts,
             num_ranks=group.nranks,
             rank=group.rank,

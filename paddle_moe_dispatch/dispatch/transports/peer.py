@@ -59,7 +59,10 @@ class PeerTransport:
         peer.follow(channel.number, self._each_token[0])  # any tensor names the GPU
         plan, payload = request.plan(channel.place, self._rank, host_reads=False)
         came, headers, state = peer.dispatch(
-            *(channel.number, payload, plan, self._homes),
+            channel.number,
+            payload,
+            plan,
+            self._homes,
             num_experts=self._placement.num_experts,
             num_local_experts=self._num_local,
             padding_alignment=alignment,
