@@ -113,9 +113,9 @@ def unpack(
     )
 
 
-def check_send(x: Tensor, scale: MaybeTensor, row_map: Tensor) -> None:
-    """Raise what sending these rows would, and do nothing else."""
-    FUNCTIONS["check_send"](x, scale, row_map)
+def check_send(x: Tensor, scale: MaybeTensor, expert_offsets: Tensor) -> None:
+    """Raise what sending these rows would, and do nothing else. The offsets name the device."""
+    FUNCTIONS["check_send"](x, scale, expert_offsets)
 
 
 def check_sum(
