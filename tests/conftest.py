@@ -74,9 +74,13 @@ def _close_worlds():
 
 
 @pytest.fixture(scope="session")
-def running_worlds():
-    """The worlds that `on_ranks` has made."""
-    yield _worlds
+def world_of():
+    """Gives the world that tests of one backend, size and queue share."""
+
+    def find(backend, size, queue=None):
+        return _worlds.setdefault((queue, backend, size), World(size, backend != "gloo"))
+
+    yield find
     _close_worlds()
 
 

@@ -14,7 +14,6 @@ from support.layout_case import H, Run, sequence
 from support.layouts import IS_PADDLE_2, LAYOUTS, ONE_RANK, fleet, on_cpu, parallel, started
 from support.ranks import GLOO, NCCL, on_ranks
 from support.training_case import needs_fleet
-from support.worlds import World
 
 import paddle_moe_dispatch as pmd
 
@@ -210,6 +209,6 @@ test_on_ranks = on_ranks(__name__, [one for one in GLOO + NCCL if one[1] == 4])
 
 
 @pytest.mark.xdist_group("gloo-8")
-def test_on_eight_gloo_ranks(running_worlds, tmp_path):
-    world = running_worlds.setdefault((None, "gloo", 8), World(8, False))
+def test_on_eight_gloo_ranks(world_of, tmp_path):
+    world = world_of("gloo", 8)
     world.run(__file__, "scenario_each_step_in_another_layout_and_class", folder=tmp_path)

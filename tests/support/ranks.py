@@ -18,7 +18,6 @@ import pytest
 
 import paddle_moe_dispatch as pmd
 from support.internals import num_gpus
-from support.worlds import World
 
 GLOO = [("gloo", 2), ("gloo", 3), ("gloo", 4)]
 NCCL = [("gpu_nccl", 2), ("gpu_nccl", 4)] if num_gpus() else []
@@ -56,8 +55,8 @@ def on_ranks(module_name, worlds=GLOO + NCCL, queue=None, **attributes):
 
     @pytest.mark.parametrize("scenario", _scenarios_of(module))
     @pytest.mark.parametrize(("backend", "size"), cases or [_NO_GPU])
-    def test(running_worlds, tmp_path, backend, size, scenario):
-        world = running_worlds.setdefault((queue, backend, size), World(size, backend != "gloo"))
+    def test(world_of, tmp_path, backend, size, scenario):
+        world = world_of(backend, size, queue)
         world.run(module.__file__, scenario, folder=tmp_path, **attributes)
 
     return test

@@ -10,7 +10,6 @@ from support.layout_case import Run
 from support.layouts import LAYOUTS
 from support.ranks import NCCL
 from support.training_case import needs_fleet
-from support.worlds import World
 
 import paddle_moe_dispatch as pmd
 
@@ -47,11 +46,9 @@ def trains_as_one_rank(world):
 
 
 @pytest.mark.parametrize(("backend", "name", "kind", "optimizer"), cases())
-def test_three_clipped_steps_equal_one_ranks(
-    running_worlds, tmp_path, backend, name, kind, optimizer
-):
+def test_three_clipped_steps_equal_one_ranks(world_of, tmp_path, backend, name, kind, optimizer):
     size, began = LAYOUTS[name].size, time.monotonic()
-    world = running_worlds.setdefault((None, backend, size), World(size, backend != "gloo"))
+    world = world_of(backend, size)
     settings = {"folder": tmp_path, "layout": name, "kind": kind, "optimizer": optimizer}
     world.run(__file__, "trains_as_one_rank", **settings)
     gap = np.max([float((tmp_path / str(rank)).read_text()) for rank in range(size)])

@@ -8,7 +8,6 @@ from support.layout_case import Run
 from support.layouts import LAYOUTS, Layout
 from support.ranks import NCCL, on_ranks
 from support.training_case import needs_fleet
-from support.worlds import World
 
 import paddle_moe_dispatch as pmd
 
@@ -54,9 +53,9 @@ def trains_as_one_rank(world):
 
 @pytest.mark.parametrize(("backend", "name", "kind", "optimizer"), cases())
 def test_three_clipped_steps_with_copies_and_two_moves_equal_one_ranks(
-    running_worlds, tmp_path, backend, name, kind, optimizer
+    world_of, tmp_path, backend, name, kind, optimizer
 ):
-    world = running_worlds.setdefault((None, backend, 4), World(4, backend != "gloo"))
+    world = world_of(backend, 4)
     settings = {"folder": tmp_path, "layout": name, "kind": kind, "optimizer": optimizer}
     world.run(__file__, "trains_as_one_rank", **settings)
     gap = np.max([float((tmp_path / str(rank)).read_text()) for rank in range(4)])

@@ -7,7 +7,6 @@ from support import copies_case as case
 from support import paddle
 from support.dispatch_case import PEER
 from support.ranks import NCCL
-from support.worlds import World
 
 import paddle_moe_dispatch as pmd
 
@@ -113,6 +112,6 @@ def cases():
 
 
 @pytest.mark.parametrize(("backend", "size", "number", "peer"), cases())
-def test_losses_and_parameters_equal_one_ranks(running_worlds, backend, size, number, peer):
-    world = running_worlds.setdefault((None, backend, size), World(size, backend != "gloo"))
+def test_losses_and_parameters_equal_one_ranks(world_of, backend, size, number, peer):
+    world = world_of(backend, size)
     world.run(__file__, "trains_as_one_rank", number=number, peer=peer)
