@@ -89,6 +89,13 @@ def is_capturing() -> bool:
     return bool(core.is_cuda_graph_capturing())
 
 
+def allocator_knows_streams() -> bool:
+    """Whether it keeps a pool of GPU memory for each stream, as it does by default."""
+    flags = core.globals()
+    is_growing = flags["FLAGS_allocator_strategy"] == "auto_growth"
+    return bool(is_growing and flags["FLAGS_use_stream_safe_cuda_allocator"])
+
+
 def keep_random_state() -> Callable[[], None]:
     """A function that puts the CPU's and the current device's generators back as they are now."""
     on_cpu, on_device = core.default_cpu_generator().get_state(), paddle.get_rng_state()

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from .._native.functions import leave_room_for_transfers
-from .._paddle import is_capturing, paddle
+from .._paddle import allocator_knows_streams, is_capturing, paddle
 
 Result = TypeVar("Result")
 
@@ -23,6 +23,8 @@ _in_the_air: weakref.WeakSet[Flight[Any]] = weakref.WeakSet()
 
 class Flight(Generic[Result]):
     """Queues `work` on the communication stream. On the CPU and in a CUDA graph it runs in line.
+    It does so too under an allocator with one pool, which would give the caller's stream the
+    buffers that a transfer still uses.
 
     `work` must hold its inputs, which must be contiguous: Paddle 2 would take a copy from the
     caller's pool.
@@ -34,7 +36,8 @@ class Flight(Generic[Result]):
     _work: Callable[[], Result] | None = None
 
     def __init__(self, work: Callable[[], Result], place: Any) -> None:
-        if not isinstance(place, paddle.CUDAPlace) or is_capturing():
+        has_side = isinstance(place, paddle.CUDAPlace) and allocator_knows_streams()
+        if not has_side or is_capturing():
             self.result = work()
             return
         self._gpu = place

@@ -11,7 +11,7 @@ from paddle_moe_dispatch._native.functions import call as call_operator
 from paddle_moe_dispatch._native.tensors import empty, read
 from paddle_moe_dispatch._paddle import HAS_FLOAT8, dtype_name
 from paddle_moe_dispatch._paddle.tracing import without_gradient
-from paddle_moe_dispatch.comm import agreement, collectives
+from paddle_moe_dispatch.comm import agreement, collectives, streams
 from paddle_moe_dispatch.comm.groups import world as default_group
 from paddle_moe_dispatch.dispatch.handle import Counts
 from paddle_moe_dispatch.dispatch.transports import peer_channel
