@@ -66,6 +66,7 @@ def distributed_optimizer(optimizer: Any, model: paddle.nn.Layer) -> Any:
         return optimizer
     if layout.pipeline:  # a stage with no MoE layer has not been checked yet
         on_every_rank(world(), "distributed_optimizer", lambda: _check_optimizer(optimizer))
+    _compare_options(table, layout)
     _compare_ranks(table, spread)
 
     number = next(_model_numbers)
@@ -118,8 +119,8 @@ def _check_optimizer(optimizer: Any) -> None:
 def _check_and_describe(
     optimizer: Any, layers: Mapping[str, MoELayer], experts: Sequence[paddle.Tensor], layout: Layout
 ) -> dict[str, Any]:
-    """For each layer: this rank's first replica, its experts' ids, their fingerprints, and the
-    summary of its copies."""
+    """For each layer: this rank's first replica, its experts' ids, their fingerprints, the
+    summary of its copies, and its options."""
     _check_optimizer(optimizer)
     total = len(layout.stage_ranks)
     for path, layer in layers.items():
@@ -147,9 +148,33 @@ def _check_and_describe(
             list(map(int, layer.dispatcher.local_experts)),
             copies.fingerprints(layer),
             expert_copies.summary(layer),
+            _options_of(layer),
         )
         for path, layer in layers.items()
     }
+
+
+def _options_of(layer: MoELayer) -> dict[str, Any]:
+    """Those that ranks must share, and that an exchange does not compare."""
+    names = ("aux_loss_global", "sequence_parallel", "weights_on_input")
+    options = {name: getattr(layer, name) for name in names}
+    if isinstance(activation := getattr(layer.experts, "activation", None), str):
+        options["activation"] = activation
+    return options
+
+
+def _compare_options(table: Sequence[Any], layout: Layout) -> None:
+    for stage in layout.stages:
+        firsts: dict[tuple[str, str], tuple[int, Any]] = {}
+        for rank in stage:
+            for path, (*_, options) in (table[rank] or {}).items():
+                for name, value in options.items():
+                    first, usual = firsts.setdefault((path, name), (rank, value))
+                    if value != usual:
+                        raise ValueError(
+                            f"ranks disagree on {name} for the layer at {path!r}: rank {rank} has"
+                            f" {value!r} and rank {first} has {usual!r}"
+                        )
 
 
 def _compare_ranks(table: Sequence[Any], layers: Mapping[str, MoELayer]) -> None:

@@ -101,6 +101,19 @@ def scenario_replicas_with_different_placements(world):
     assert_refused(LAYOUTS["data"], "ranks 0 and 2 .* same placement", placement=placement)
 
 
+def scenario_ranks_whose_layers_differ_in_an_option(world):
+    for name, odd in [
+        ("aux_loss_global", True),
+        ("sequence_parallel", True),
+        ("weights_on_input", True),
+        ("activation", "clamped_swiglu"),
+    ]:
+        layer = pmd.FusedMoE(4, 4, 4, 2, **{name: odd} if world.rank == 2 else {})
+        optimizer = paddle.optimizer.SGD(parameters=layer.parameters())
+        with pytest.raises(ValueError, match=f"disagree on {name} .*rank 2 has {odd!r} and rank 0"):
+            pmd.distributed_optimizer(optimizer, layer)
+
+
 def scenario_an_ep_degree_that_fleet_ignores(world):
     if layouts.IS_PADDLE_2:
         pytest.skip("Paddle 2 has no ep_degree")
