@@ -121,8 +121,8 @@ Tensors Unpack(const Tensor& tokens, const Tensor& x, const Tensor& scale, const
 
 // These two only raise what sending or summing the rows would, so that a rank can tell the others
 // before any of them starts to move rows.
-Tensors CheckSend(const Tensor& x, const Tensor& scale, const Tensor& row_map) {
-  const Device device(row_map, "the route");
+Tensors CheckSend(const Tensor& x, const Tensor& scale, const Tensor& expert_offsets) {
+  const Device device(expert_offsets, "the route");
   device.RequireHere(x, "x");
   device.RequireHere(scale, "scale");
   RequireTokens(x, scale, RequireShape(x, "x", "[T, H]", {kAny, kAny})[0]);

@@ -72,13 +72,12 @@ class KeyAdapter(paddle.nn.Layer):
         raise NotImplementedError
 
 
-def _adapters(layer: paddle.nn.Layer, prefix: str) -> Iterator[tuple[str, KeyAdapter]]:
-    """Unlike `named_sublayers`, and like `state_dict`, this gives a layer under all its paths."""
-    if isinstance(layer, KeyAdapter):
-        yield prefix, layer
+def every_layer(layer: paddle.nn.Layer, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each layer after the start of its keys. One that is held twice comes twice."""
+    yield prefix, layer
     for name, child in layer._sub_layers.items():
         if child is not None:
-            yield from _adapters(child, f"{prefix}{name}.")
+            yield from every_layer(child, f"{prefix}{name}.")
 
 
 @functools.cache
@@ -90,7 +89,7 @@ def _let_layers_adapt_keys() -> None:
     def set_state_dict(self: Any, *arguments: Any, **options: Any) -> Any:
         if not arguments and "state_dict" in options:
             arguments = (options.pop("state_dict"),)
-        adapters = list(_adapters(self, ""))
+        adapters = [(path, one) for path, one in every_layer(self) if isinstance(one, KeyAdapter)]
         if not (adapters and arguments):
             return original(self, *arguments, **options)
         state = dict(arguments[0])

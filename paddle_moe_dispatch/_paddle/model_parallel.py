@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import paddle
+from .layers import every_layer
 
 _parallel = importlib.import_module("paddle.distributed.fleet.meta_parallel")
 # Paddle 2.6's sequence-parallel layers set no `split_axis`, and a copy of a parameter loses it.
@@ -17,14 +18,6 @@ _SPLIT_AXES = {
     "RowParallelLinear": {"weight": 0},
     "RowSequenceParallelLinear": {"weight": 0},
 }
-
-
-def every_layer(layer: paddle.nn.Layer, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each layer after the start of its keys. One that is held twice comes twice."""
-    yield prefix, layer
-    for name, child in layer._sub_layers.items():
-        if child is not None:
-            yield from every_layer(child, f"{prefix}{name}.")
 
 
 def has_stages(layer: paddle.nn.Layer) -> bool:

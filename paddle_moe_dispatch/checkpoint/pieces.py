@@ -11,6 +11,7 @@ from typing import Any
 
 from .._paddle import dtype_name, paddle
 from .._paddle import model_parallel as parallel
+from .._paddle.layers import every_layer
 from .._paddle.optimizer_state import state_of
 from .._paddle.sharding import Shard, shards_of
 from ..nn.layer import MoELayer, moe_layers
@@ -31,7 +32,7 @@ def is_split(model: paddle.nn.Layer) -> bool:
     """Whether other ranks hold stages or slices of the model. Every rank gives the same answer."""
     return any(
         parallel.has_stages(layer) or any(_slicers(*one) for one in parallel.own_tensors(layer))
-        for _, layer in parallel.every_layer(unwrap_model(model))
+        for _, layer in every_layer(unwrap_model(model))
     )
 
 
@@ -53,7 +54,7 @@ class ModelPieces:
 
     def __init__(self, model: paddle.nn.Layer, stored: Container[str] | None = None) -> None:
         model = unwrap_model(model)
-        layers = dict(parallel.every_layer(model))
+        layers = dict(every_layer(model))
         self._prefixes = {
             prefix + inner: prefix + outer
             for prefix, layer in layers.items()
