@@ -241,6 +241,7 @@ class Dispatcher:
                 self.name,
                 self._levels,
                 self.num_parts,
+                self._ranks is not None and self._ranks.guard.always,
                 self.keeps_float8,
             )
         except Exception as error:

@@ -23,7 +23,7 @@ class Guard:
     def __init__(self, group: Group | None, transport: Transport, always_check: bool) -> None:
         self._group, self._transport = group, transport
         self._checks_left = 0 if transport.checks_itself else FIRST_CALLS
-        self._always = always_check or (
+        self.always = always_check or (
             not transport.checks_itself and group is not None and group.backend == "GLOO"
         )
 
@@ -51,8 +51,8 @@ class Guard:
     def check_backward(self, route: int) -> None:
         """Before gradients cross. A rank that has left the backward pass says so in its next call,
         whose header this one meets. A transport that checks itself sends no such header."""
-        if self._always and not self._transport.checks_itself:
+        if self.always and not self._transport.checks_itself:
             self.check(lambda: Terms(call=agreement.BACKWARD, route=route))
 
     def is_checking(self) -> bool:
-        return (self._always or self._checks_left > 0) and not is_capturing()
+        return (self.always or self._checks_left > 0) and not is_capturing()

@@ -46,6 +46,7 @@ class Terms(NamedTuple):
     route: int = 0
     ranks_per_node: int = 0
     num_parts: int = 0
+    always_check: int = 0
     padding_alignment: int = 0
     grad_enabled: int = 0
     x_needs_grad: int = 0
@@ -54,7 +55,7 @@ class Terms(NamedTuple):
 
 
 _AT = Terms(*range(len(Terms._fields)))  # each term's position
-_SHARED = slice(_AT.name, _AT.num_parts + 1)
+_SHARED = slice(_AT.name, _AT.always_check + 1)
 _MEANINGS = {
     "name": "the layer or Dispatcher that is called",
     "num_experts": "num_experts",
@@ -68,6 +69,7 @@ _MEANINGS = {
     "route": "the checksum of the handle's route",
     "ranks_per_node": "ranks_per_node",
     "num_parts": "overlap_chunks",
+    "always_check": "always_check",
 }
 
 DISPATCH, SEND, COMBINE = map(agreement.label, ("dispatch", "dispatch(handle=)", "combine"))

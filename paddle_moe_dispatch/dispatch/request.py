@@ -32,6 +32,7 @@ class Request(NamedTuple):
     name: str = ""  # the Dispatcher's, as are the rest
     ranks_per_node: int = 0  # where rows cross in two levels
     num_parts: int = 1
+    always_check: bool = False
     keeps_float8: bool = False  # rows that would be widened are not, but still have a gradient
 
     def plan(self, place: Any, rank: int, *, host_reads: bool) -> tuple[Plan, Payload]:
@@ -66,6 +67,7 @@ class Request(NamedTuple):
             placement=self.placement.checksum,
             ranks_per_node=self.ranks_per_node,
             num_parts=self.num_parts,
+            always_check=self.always_check,
             padding_alignment=min(self.padding_alignment, MAX_ROWS),
             grad_enabled=grad_enabled,
             x_needs_grad=grad_enabled and not self.x.stop_gradient,

@@ -148,5 +148,16 @@ def scenario_which_calls_are_checked(world):
         assert_bits(outs[-1], outs[0].numpy())
 
 
+def scenario_ranks_that_differ_in_always_check(world):
+    """They would make different collectives. Gloo checks every call anyway."""
+    if world.peer:
+        pytest.skip("only a rank that checks reads the peer transport's headers")
+    case = Case(world, dispatcher=pmd.Dispatcher(3 * world.size, always_check=world.rank == 1))
+    if paddle.get_device() == "cpu":
+        return case.round_trip()
+    with pytest.raises(ValueError, match=r"ranks disagree.*always_check"):
+        case.dispatch()
+
+
 test_on_ranks = on_ranks(__name__, peer=False)
 test_on_ranks_with_the_peer_transport = on_ranks(__name__, NCCL, peer=True)
