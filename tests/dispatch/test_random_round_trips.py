@@ -33,6 +33,7 @@ def scenario_round_trips(world):
             capacity=capacity,
             ranked=capacity is not None and rng.random() < 0.5,
             layout=in_any_layout(np.random.default_rng([world.rank, rng.integers(2**31)])),
+            float8_dispatch=rng.random() < 0.3,
         ).round_trip(weighted=rng.random() < 0.7)
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 import paddle_moe_dispatch as pmd
+from support import float8
 from support import reference as ref
 from support.arrays import array, assert_bits, assert_rounded, backward, tensor
 
@@ -26,6 +27,7 @@ class Case:
         layout=tensor,
         ranks_per_node=None,
         overlaps=False,
+        float8_dispatch=False,
     ):
         self.layout, self.ranks_per_node = layout, ranks_per_node
         self.overlaps = overlaps or getattr(world, "overlaps", False)
@@ -39,9 +41,11 @@ class Case:
         draw = [ref.random_values(rng, ids.shape, self.weights_dtype) for ids in self.ids]
         self.weights, self.priorities = (draw if wanted else None for wanted in (weights, ranked))
         options = getattr(world, "options", {})
+        features = {"ranks_per_node": ranks_per_node, "float8_dispatch": float8_dispatch}
         self.dispatcher = dispatcher or pmd.Dispatcher(
-            num_experts, world.group, alignment, owners, ranks_per_node=ranks_per_node, **options
+            num_experts, world.group, alignment, owners, **features, **options
         )
+        self.rounds = float8_dispatch
 
         sources = [
             ref.digest(ids, num_experts, capacity=capacity, priority=draw[rank] if ranked else None)
@@ -116,7 +120,10 @@ class Case:
             priority=priority,
         )
         sent.check()
-        self.assert_rows(sent.tokens, self.arrived(self.xs))
+        xs = self.xs
+        if self.rounds:
+            xs = [float8.dequantize(*float8.quantize(x, self.dtype), self.dtype) for x in xs]
+        self.assert_rows(sent.tokens, self.arrived(xs))
         for field in ["tokens_per_expert", "expert_offsets", "expert_indices"]:
             assert_bits(getattr(sent, field), getattr(route, field))
         if self.weights:
