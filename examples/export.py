@@ -1,10 +1,8 @@
-"""Export a model for any number of tokens, then run it in a fresh process.
-
-python examples/export.py FOLDER
-"""
+"""Export a model for any number of tokens, then run it in a fresh process."""
 
 from __future__ import annotations
 
+import argparse
 import subprocess
 import sys
 from pathlib import Path
@@ -60,12 +58,21 @@ def serve(folder: Path) -> None:
         print(f"T = {len(served)}: paddle.jit.load and paddle.inference agree with the model")
 
 
-if __name__ == "__main__":
-    if len(sys.argv) == 2:
-        Path(sys.argv[1]).mkdir(parents=True, exist_ok=True)
-        export(Path(sys.argv[1]))
-        subprocess.run([sys.executable, __file__, "--serve", sys.argv[1]], check=True)
-    elif len(sys.argv) == 3 and sys.argv[1] == "--serve":
-        serve(Path(sys.argv[2]))
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="for the model and its test cases")
+    parser.add_argument("--serve", action="store_true", help="only run what the folder holds")
+    arguments = parser.parse_args()
+    folder = arguments.folder.absolute()
+    if arguments.serve:
+        if not (folder / "mixture.pdiparams").is_file():
+            parser.error(f"{folder} holds no model; run without --serve first")
+        serve(folder)
     else:
-        sys.exit(__doc__)
+        folder.mkdir(parents=True, exist_ok=True)
+        export(folder)
+        subprocess.run([sys.executable, __file__, "--serve", folder], check=True)
+
+
+if __name__ == "__main__":
+    main()

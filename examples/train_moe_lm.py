@@ -136,7 +136,7 @@ def report(losses: list[float], loads: dict[str, pmd.ExpertLoad], picture: Path)
     if not loads:
         print("no load to show: no steps were left (raise --steps), or stage 0 has no MoE layer")
     elif importlib.util.find_spec("matplotlib") is None:
-        print("\nfor a plot: pip install 'paddle-moe-dispatch[plot]'")
+        print("\nfor a plot: pip install matplotlib")
     else:
         from matplotlib.figure import Figure
 
@@ -168,7 +168,10 @@ def export(output: Path, prompt: NDArray[np.uint8]) -> None:
         predictor.run()
         logits = predictor.get_output_handle(predictor.get_output_names()[0]).copy_to_cpu()[0, -1]
         text.append(int(np.argmax(logits / 0.6 + rng.gumbel(size=logits.shape))))
-    print(f"exported {program}, which writes:\n\n{bytes(text).decode(errors='replace')}")
+    # After few steps the model writes control characters, which a terminal would obey.
+    sample = bytes(text).decode(errors="replace")
+    shown = "".join(one if one.isprintable() or one in "\n\t" else "?" for one in sample)
+    print(f"exported {program}, which writes:\n\n{shown}")
 
 
 def main() -> None:
