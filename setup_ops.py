@@ -12,8 +12,11 @@ all that the toolkit knows when none is visible.
 from __future__ import annotations
 
 import argparse
+import ast
 import importlib.metadata
 import importlib.util
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -21,6 +24,19 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
+PIP_INSTALL = [sys.executable, "-m", "pip", "install"]
+
+
+def missing_dependencies() -> list[str]:
+    """Those of pyproject.toml that this environment lacks. Python 3.9 has no TOML reader."""
+    project = (ROOT / "pyproject.toml").read_text("utf-8")
+    listed = re.findall(r"^dependencies = (\[.*?\])$", project, re.MULTILINE | re.DOTALL)[0]
+    return [one for one in ast.literal_eval(listed) if not _is_present(re.split(r"\W", one)[0])]
+
+
+def _is_present(name: str) -> bool:
+    """As a module, or as a program, which does for ninja."""
+    return bool(importlib.util.find_spec(name) or shutil.which(name))
 
 
 def build() -> list[Path]:
@@ -33,6 +49,10 @@ def build() -> list[Path]:
 
 
 def install() -> None:
+    if missing := missing_dependencies():  # the build imports the package
+        if status := subprocess.run([*PIP_INSTALL, *missing]).returncode:
+            sys.exit(status)
+        importlib.invalidate_caches()
     libraries = build()
     with tempfile.TemporaryDirectory() as folder:
         stage = Path(folder)
@@ -44,7 +64,7 @@ def install() -> None:
         prebuilt.mkdir()
         for library in libraries:
             shutil.copy(library, prebuilt)
-        pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--force-reinstall"]
+        pip = [*PIP_INSTALL, "--no-deps", "--force-reinstall"]
         if _has_setuptools(77):  # then pip needs no network
             pip.append("--no-build-isolation")
         sys.exit(subprocess.run([*pip, folder]).returncode)
@@ -86,7 +106,9 @@ def main() -> None:
     try:
         arguments.run(arguments)
     except (ImportError, OSError) as error:
-        sys.exit(str(error))
+        missing = missing_dependencies() if isinstance(error, ImportError) else []
+        advice = f"\nFor the package's dependencies: pip install {shlex.join(missing)}"
+        sys.exit(f"{error}{advice if missing else ''}")
 
 
 if __name__ == "__main__":
