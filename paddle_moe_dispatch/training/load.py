@@ -133,7 +133,7 @@ class ExpertLoad:
             from matplotlib.figure import Figure
         except ModuleNotFoundError:
             raise ModuleNotFoundError(
-                "plotting needs matplotlib: pip install 'paddle-moe-dispatch[plot]'",
+                "plotting needs matplotlib: pip install matplotlib",
                 name="matplotlib",
             ) from None
         if figure is None:
