@@ -30,7 +30,7 @@ from .training.groups import expert_groups
 from .training.load import ExpertLoad, balanced_placement
 from .training.optimizer import distributed_optimizer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _moved.register()
 

@@ -2,12 +2,14 @@
 
 import json
 import pickle
+import re
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from support import paddle, release
+from support import paddle, release, release_models
 from support import reference as ref
+from support.float8_experts import distance
 from support.saved_models import RUNNERS, by_jit, require_runner
 
 import paddle_moe_dispatch as pmd
@@ -91,22 +93,41 @@ def expected_of_the_model(ids, x, weights):
     return np.concatenate([part.ravel() for part in parts])
 
 
-@each_stored
-@pytest.mark.parametrize("runner", RUNNERS)
-def test_the_exported_model(device, folder, runner):
+def require_reader(folder, runner):
     this = f"paddle{paddle.__version__[0]}"
     if folder.name > this or (folder.name < this and runner is by_jit):
         pytest.skip("Paddle itself does not read that version's programs this way")
     require_runner(runner)
+
+
+@each_stored
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_the_exported_model(device, folder, runner):
+    require_reader(folder, runner)
     inputs = release.model_inputs()
     assert_array_equal(runner(str(folder / "model"), inputs), expected_of_the_model(*inputs))
 
 
+@pytest.mark.parametrize(
+    "folder",
+    sorted(path.parent for path in release.RELEASES.glob("*/paddle*/*/model.pdiparams")),
+    ids=release.name_of,
+)
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_an_exported_model_with_experts(device, folder, runner):
+    require_reader(folder.parent, runner)
+    model = release_models.MODELS[folder.name]()
+    found = runner(str(folder / "model"), model.inputs())
+    tolerance = 0.01 if "float8" in folder.name and device != "cpu" else 1e-5
+    assert distance(found, model.expected(*model.inputs())) <= tolerance
+
+
 @each_stored
-def test_the_model_holds_every_operator(folder):
-    program = b"".join(path.read_bytes() for path in folder.glob("model.*"))
+def test_the_models_hold_every_operator(folder):
+    programs = b" ".join(path.read_bytes() for path in folder.rglob("model.*"))
+    held = set(re.findall(rb"pmd_\w+", programs))  # whole names, since some start with others
     operators = json.loads((folder.parent / "operators.json").read_text())
-    assert [name for name in operators if name.encode() not in program] == []
+    assert [name for name in operators if name.encode() not in held] == []
 
 
 @each_release
@@ -118,12 +139,22 @@ def test_the_pickled_layers(folder):
         assert_allclose(layer(x.unsqueeze(0)).numpy(), expected, rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("folder", release.CHECKPOINTS, ids=release.name_of)
-def test_the_checkpoint_resumes(device, folder):
-    layer, optimizer = release.layer_and_optimizer(seed=2)
+def assert_resumes(folder, kind):
+    layer, optimizer = release.layer_and_optimizer(2, kind)
     assert pmd.load_checkpoint(folder / "checkpoint", layer, optimizer) == {"step": 1}
     outputs = [release.train_step(layer, optimizer) for _ in range(2)]
     assert_allclose(outputs, json.loads((folder / "next_outputs.json").read_text()), atol=1e-5)
+
+
+@pytest.mark.parametrize("folder", release.CHECKPOINTS, ids=release.name_of)
+def test_the_checkpoint_resumes(device, folder):
+    assert_resumes(folder, pmd.MoELayer)
+
+
+@pytest.mark.parametrize("folder", release.FUSED_CHECKPOINTS, ids=release.name_of)
+@pytest.mark.parametrize("kind", [pmd.FusedMoE, pmd.MoELayer])
+def test_the_checkpoint_of_a_fused_layer_resumes(device, folder, kind):
+    assert_resumes(folder, kind)
 
 
 def test_the_checkpoint_that_two_tensor_parallel_ranks_saved(device):

@@ -17,7 +17,9 @@ from paddle_moe_dispatch.dispatch.handle import Counts
 from paddle_moe_dispatch.dispatch.transports import peer_channel
 from paddle_moe_dispatch.dispatch.transports.peer_channel import InProcessGroup
 from paddle_moe_dispatch.nn.experts import run_experts
-from paddle_moe_dispatch.ops.router import router_logits
+from paddle_moe_dispatch.ops.experts import Float8Operands, expert_rows
+from paddle_moe_dispatch.ops.float8_weights import quantize_weights
+from paddle_moe_dispatch.ops.router import route_for_layer, router_logits
 from paddle_moe_dispatch.testing.local_ranks import (
     is_running,
     leave_in_order,

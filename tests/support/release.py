@@ -1,4 +1,4 @@
-"""What a release promises: its public interface, an exported model and a checkpoint."""
+"""What a release promises: its public interface, exported models and checkpoints."""
 
 import dataclasses
 import inspect
@@ -13,12 +13,19 @@ from support.internals import framework
 
 RELEASES = Path(__file__).parents[1] / "releases"
 CHECKPOINTS = sorted(path.parent for path in RELEASES.glob("*/*/checkpoint"))
+FUSED_CHECKPOINTS = sorted(path.parent for path in RELEASES.glob("*/*/fused_training/checkpoint"))
 H, E, K = 4, 4, 2
-_KINDS = {"POSITIONAL_OR_KEYWORD": "", "KEYWORD_ONLY": "*, ", "VAR_KEYWORD": "**"}
+_KINDS = {
+    "POSITIONAL_OR_KEYWORD": "",
+    "VAR_POSITIONAL": "*",
+    "KEYWORD_ONLY": "*, ",
+    "VAR_KEYWORD": "**",
+}
+_MODULES = {"": pmd, "compat.": pmd.compat, "compat.deep_ep.": pmd.compat.deep_ep}
 
 
 def name_of(folder):
-    return f"{folder.parent.name}-{folder.name}"
+    return "-".join(folder.relative_to(RELEASES).parts)
 
 
 def parameters_of(function):
@@ -31,26 +38,34 @@ def parameters_of(function):
 def public_interface():
     """Each public name's parameters, or None if it is no function."""
     found = {}
-    for prefix, module in (("", pmd), ("compat.", pmd.compat)):
+    for prefix, module in _MODULES.items():
         for name in module.__all__:
             value = getattr(module, name)
             found[prefix + name] = parameters_of(value) if inspect.isfunction(value) else None
             if not inspect.isclass(value):
                 continue
-            members = {**vars(value), **dict.fromkeys(documented_attributes(value))}
+            members = {**members_of(value), **dict.fromkeys(documented_attributes(value))}
             for member, item in members.items():
                 is_made_by_users = member == "__init__" and value is not pmd.Dispatched
                 if not member.startswith("_") or is_made_by_users:
-                    signature = parameters_of(item) if inspect.isfunction(item) else None
+                    function = getattr(item, "__func__", item)  # of a class or static method
+                    signature = parameters_of(function) if inspect.isfunction(function) else None
                     found[f"{prefix}{name}.{member}"] = signature
     return found
+
+
+def members_of(kind):
+    """With those that it inherits from this package's classes."""
+    ours = [one for one in reversed(kind.__mro__) if one.__module__.startswith(pmd.__name__)]
+    return {name: item for one in ours for name, item in vars(one).items()}
 
 
 def documented_attributes(kind):
     if dataclasses.is_dataclass(kind):
         return [field.name for field in dataclasses.fields(kind)]
     section = inspect.getdoc(kind).partition("Attributes:\n")[2].partition("\n\n")[0]
-    return [line.split(":")[0].strip() for line in section.splitlines() if line[4] != " "]
+    heads = [line.split(":")[0].strip() for line in section.splitlines() if line[4] != " "]
+    return [name for head in heads for name in head.split(", ")]
 
 
 def exported_operators():
@@ -70,7 +85,7 @@ def exported_operators():
 
 
 class EveryOperator(paddle.nn.Layer):
-    """One vector that depends on each operator that a saved model can hold."""
+    """One vector that depends on each operator of the dispatch. `release_models` has the rest."""
 
     def __init__(self):
         super().__init__()
@@ -106,9 +121,9 @@ def model_inputs():
     )
 
 
-def layer_and_optimizer(seed):
+def layer_and_optimizer(seed, kind=pmd.MoELayer):
     paddle.seed(seed)
-    layer = pmd.MoELayer(H, 2, E, K, selection_bias=True, shared_intermediate_size=2)
+    layer = kind(H, 2, E, K, selection_bias=True, shared_intermediate_size=2)
     rate = paddle.optimizer.lr.ExponentialDecay(0.1, 0.5)
     return layer, paddle.optimizer.AdamW(rate, parameters=layer.parameters())
 
