@@ -63,15 +63,9 @@ class InFloat8 : public Backend {
   }
 
   Float8Array ByColumns(Matrix rows, const Schedule& schedule) const {
-    if (rows.data == args_.x) {
-      rows.data = args_.float8->x.codes;
-      return QuantizeColumns<E4M3>(ctx, schedule, rows, args_.float8->x.scales);
-    }
-    Float8Array out;
-    VisitFloat(args_.type, [&](auto value) {
-      out = QuantizeColumns<decltype(value)>(ctx, schedule, rows, nullptr);
-    });
-    return out;
+    if (rows.data != args_.x) return QuantizeColumns(ctx, schedule, rows, args_.type, nullptr);
+    rows.data = args_.float8->x.codes;
+    return QuantizeColumns(ctx, schedule, rows, FloatType::kE4M3, args_.float8->x.scales);
   }
 
   const MlpArgs& args_;
