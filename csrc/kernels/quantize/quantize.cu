@@ -13,7 +13,9 @@ namespace {
 
 constexpr int kLaneColumns = 16;
 constexpr int kLanesPerScale = kColumnsPerScale / kLaneColumns;
-constexpr int kChunkColumns = kWarpSize * kLaneColumns;
+constexpr int kStripColumns = kWarpSize * kLaneColumns;
+// The strips in a chunk of the fast kernel. With two, a warp's scales are 32 bytes, like a sector.
+constexpr int kFastStrips = 2;
 constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarpSize;
 
@@ -21,7 +23,7 @@ constexpr int kWarps = kThreads / kWarpSize;
 // between reads and writes. The first wave is fetched while the digest runs and DRAM is idle.
 // After that, the first thread blocks of each wave fetch the next one, a piece each.
 struct ReadAhead {
-  static constexpr int kBlocksPerPiece = 8, kWaveBytesPerSm = 48 << 10;
+  static constexpr int kBlocksPerPiece = 4, kWaveBytesPerSm = 48 << 10;
 
   uint32_t wave_pieces;  // 0 turns it off
   uint32_t piece_bytes;
@@ -204,14 +206,23 @@ template <typename T, bool kAligned, bool kGeneral>
 __device__ __forceinline__ void QuantizeTask(const QuantizeArgs& args, const RowMap& map,
                                              const Layout& layout, PaddingShare padding,
                                              WarpTask task) {
+  constexpr int kStrips = kGeneral ? 1 : kFastStrips;
   const uint32_t token = task.token, lane = threadIdx.x % kWarpSize;
   const auto hidden = Size<kGeneral>(args.hidden);
-  const auto first = Size<kGeneral>(task.chunk) * kChunkColumns + lane * kLaneColumns;
+  const auto left = Size<kGeneral>(task.chunk) * kStrips * kStripColumns;
+  const auto first = left + lane * kLaneColumns;
   const Targets<kGeneral> targets(map, padding, token, lane);
   const T* from = static_cast<const T*>(args.x.data) + (uint64_t{token} * hidden + first);
-  const int most = kAligned ? kLaneColumns : Min<int64_t>(hidden - first, kLaneColumns);
-  const int count = first < hidden ? most : 0;
-  const auto pack = LoadColumns<T, kAligned>(from, targets.HasToken() ? count : 0);
+  int counts[kStrips];
+  Pack<T, kLaneColumns> packs[kStrips];
+#pragma unroll
+  for (int i = 0; i < kStrips; ++i) {
+    const auto column = first + i * kStripColumns;
+    const int most = kAligned ? kLaneColumns : Min<int64_t>(hidden - column, kLaneColumns);
+    counts[i] = column < hidden ? most : 0;
+    packs[i] =
+        LoadColumns<T, kAligned>(from + i * kStripColumns, targets.HasToken() ? counts[i] : 0);
+  }
   if (!kGeneral) layout.ahead.Next(args.x.data);
   if (task.chunk == layout.row_chunks) {
 #pragma unroll
@@ -219,19 +230,35 @@ __device__ __forceinline__ void QuantizeTask(const QuantizeArgs& args, const Row
     return;
   }
 
-  Quantized part = Quantized::Of(pack, args.power_of_two);
+  // Of the lanes that share blocks, the i-th writes strip i's scale. So one store writes them all.
+  const uint32_t own_strip = lane % kLanesPerScale;
+  const auto own_block = (first + own_strip * kStripColumns) / kColumnsPerScale;
+  const bool has_scale = own_strip < kStrips && own_block * kColumnsPerScale < hidden;
+  Quantized parts[kStrips];
+  float scale = 0;
+#pragma unroll
+  for (int i = 0; i < kStrips; ++i) {
+    parts[i] = Quantized::Of(packs[i], args.power_of_two);
+    if (i == 0 || i == own_strip) scale = parts[i].scale;
+  }
   char* const first_code = args.rows.data + first;
-  char* const first_scale = args.scales.data + first / kColumnsPerScale * sizeof(float);
+  char* const first_scale = args.scales.data + own_block * sizeof(float);
   const auto store = [&](int row, int) {
     char* codes = first_code + targets.OffsetOf(row, args.rows.stride);
     auto* scales =
         reinterpret_cast<float*>(first_scale + targets.OffsetOf(row, args.scales.stride));
-    part.template StoreCodes<kAligned>(codes, count);
-    // Not a streaming store: the line should stay in L2 until other warps have filled it.
-    if (count > 0 && lane % kLanesPerScale == 0) *scales = part.scale;
+#pragma unroll
+    for (int i = 0; i < kStrips; ++i) {
+      parts[i].template StoreCodes<kAligned>(codes + i * kStripColumns, counts[i]);
+    }
+    if (has_scale && !kGeneral) __stcs(scales, scale);
+    // Half a sector should stay in L2 until another warp has filled it.
+    if (has_scale && kGeneral) *scales = scale;
   };
   targets.ForEachOfToken(store);
-  part = {};
+#pragma unroll
+  for (Quantized& part : parts) part = {};
+  scale = 0;
   targets.ForEachOfPadding(store);
 }
 
@@ -256,16 +283,22 @@ __global__ void __launch_bounds__(kMaxLoopingThreads, 2)
   });
 }
 
-Layout LayoutOf(const QuantizeArgs& args) {
-  const uint32_t row_chunks = CeilDiv(args.hidden, kChunkColumns);
+Layout LayoutOf(const QuantizeArgs& args, int strips) {
+  const uint32_t row_chunks = CeilDiv(args.hidden, strips * kStripColumns);
   const bool has_sides = args.sides[0].bytes > 0 || args.sides[1].bytes > 0;
   return {row_chunks, WarpTasks::Of(row_chunks + has_sides),
           PaddingShare::Among(args.map.num_tokens, args.map)};
 }
 
+bool SuitsFastKernel(const QuantizeArgs& args, const Layout& layout) {
+  const int64_t largest =
+      std::max({layout.padding.workers * layout.tasks.chunks, args.rows.stride, args.scales.stride,
+                args.sides[0].to_stride, args.sides[1].to_stride});
+  return largest <= INT32_MAX && !args.map.peer && args.map.top_k <= kWarpSize;
+}
+
 template <typename T>
-void LaunchFast(const CudaContext& ctx, const QuantizeArgs& args) {
-  Layout layout = LayoutOf(args);
+void LaunchFast(const CudaContext& ctx, const QuantizeArgs& args, Layout layout) {
   if (const GpuTraits gpu = TraitsOf(ctx); gpu.hopper) {
     layout.ahead = ReadAhead::Of(gpu.num_sms, args.map.num_tokens, args.hidden * sizeof(T),
                                  layout.tasks.chunks);
@@ -277,21 +310,16 @@ void LaunchFast(const CudaContext& ctx, const QuantizeArgs& args) {
 }  // namespace
 
 void Quantize(const CudaContext& ctx, const QuantizeArgs& args) {
-  const RowMap& map = args.map;
-  if (map.num_rows == 0) return;
-  const Layout layout = LayoutOf(args);
+  if (args.map.num_rows == 0) return;
   const bool is_aligned =
       CommonAlignment(args.x.data, args.hidden, args.rows.data, args.rows.stride) == 16;
-  const bool fits_32_bits =
-      std::max({layout.padding.workers * layout.tasks.chunks, args.rows.stride, args.scales.stride,
-                args.sides[0].to_stride, args.sides[1].to_stride}) <= INT32_MAX;
   VisitFloat(args.x.type, [&](auto element) {
     using T = decltype(element);
-    if (is_aligned && fits_32_bits && !map.peer && map.top_k <= kWarpSize) {
-      return LaunchFast<T>(ctx, args);
-    }
+    const Layout fast = LayoutOf(args, kFastStrips);
+    if (is_aligned && SuitsFastKernel(args, fast)) return LaunchFast<T>(ctx, args, fast);
+    const Layout general = LayoutOf(args, 1);
     Launch(ctx, is_aligned ? GeneralQuantizeKernel<T, true> : GeneralQuantizeKernel<T, false>,
-           layout.tasks.LoopingGrid(ctx, layout.padding.workers), args, layout);
+           general.tasks.LoopingGrid(ctx, general.padding.workers), args, general);
   });
 }
 
