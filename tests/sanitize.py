@@ -74,16 +74,17 @@ def on_gpu(tools):
     selection += " and not billion"  # too large for the sanitizer's pace
     failed = []
     for tool in tools:
-        chosen = selection
+        chosen, variables = selection, {}
         if tool == "initcheck":
             # Tests read rows that nobody wrote: by a corrupt row map, or past a peer exchange's.
             chosen += " and not test_raw_operators and (every_row_in_use or not test_peer)"
+            variables["PADDLE_MOE_DISPATCH_NVCCFLAGS"] = "-DPMD_NO_TMA_STORES"  # it misses those
         if tool == "racecheck":
             # Corrupt ids repeat, and then two lanes add to one expert's gradient in shared memory.
             chosen += " and not (test_raw_operators and pmd_topk_route and _grad)"
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
         sanitizer += ["--report-api-errors", "no"]  # Paddle and the bad input make calls fail
-        if run([*sanitizer, *pytest_on(modules, chosen)], {}).returncode:
+        if run([*sanitizer, *pytest_on(modules, chosen)], variables).returncode:
             failed.append(tool)
     return f"failed: {', '.join(failed)}" if failed else 0
 

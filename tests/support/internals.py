@@ -6,7 +6,11 @@ import contextlib
 from unittest import mock
 
 from paddle_moe_dispatch._native.build.toolchain import load_cuda_file
-from paddle_moe_dispatch._native.functions import FUNCTIONS, force_plain_kernels
+from paddle_moe_dispatch._native.functions import (
+    FUNCTIONS,
+    force_plain_kernels,
+    leave_room_for_transfers,
+)
 from paddle_moe_dispatch._native.functions import call as call_operator
 from paddle_moe_dispatch._native.tensors import empty, read
 from paddle_moe_dispatch._paddle import HAS_FLOAT8, dtype_name

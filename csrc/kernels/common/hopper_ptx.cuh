@@ -46,7 +46,7 @@ __device__ __forceinline__ void WaitForPhase(uint32_t barrier, uint32_t parity) 
       : "memory");
 }
 
-// Orders ordinary accesses to shared memory, cp.async's too, with those of TMA and wgmma.
+// Orders this thread's ordinary accesses to shared memory with those of TMA and wgmma.
 __device__ __forceinline__ void FenceSharedForAsyncProxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -59,6 +59,72 @@ __device__ __forceinline__ void LoadPanel(const CUtensorMap& map, int matrix, in
       " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
       "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(barrier)
       : "memory");
+}
+
+// The same into both blocks of a cluster of two, each of which counts the bytes at its barrier.
+__device__ __forceinline__ void LoadPanelForPair(const CUtensorMap& map, int matrix, int row,
+                                                 int column, uint32_t to, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(barrier), "h"(uint16_t{3})
+      : "memory");
+}
+
+// Has TMA write one panel of a single matrix. Whatever lies outside it is left out.
+__device__ __forceinline__ void StorePanel(const CUtensorMap& map, int row, int column,
+                                           uint32_t from) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(column), "r"(row), "r"(0), "r"(from)
+      : "memory");
+}
+
+// Waits until TMA has read the panels that this thread stored, or until it has written them.
+__device__ __forceinline__ void AwaitPanelsRead() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+__device__ __forceinline__ void AwaitPanelsWritten() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
+
+// The same address in another block of the cluster, or in this one.
+__device__ __forceinline__ uint32_t InBlock(uint32_t address, uint32_t block) {
+  uint32_t there;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(there) : "r"(address), "r"(block));
+  return there;
+}
+
+__device__ __forceinline__ void ArriveInBlock(uint32_t barrier, uint32_t block) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(InBlock(barrier, block))
+               : "memory");
+}
+
+constexpr bool kCanSendToBlock = CUDART_VERSION >= 12010;
+
+// Stores 16 bytes in a block of the cluster, and arrives at a barrier there, which waits for them.
+__device__ __forceinline__ void SendToBlock(uint4 words, uint32_t to, uint32_t barrier,
+                                            uint32_t block) {
+#if CUDART_VERSION >= 12010
+  asm volatile(
+      "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%5], 16;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+      " [%4], {%0, %1, %2, %3}, [%5];" ::"r"(words.x),
+      "r"(words.y), "r"(words.z), "r"(words.w), "r"(InBlock(to, block)),
+      "r"(InBlock(barrier, block))
+      : "memory");
+#endif
+}
+
+// Waits for every thread of this warpgroup.
+__device__ __forceinline__ void SyncWarpgroup() {
+  asm volatile("bar.sync %0, 128;" ::"r"(1 + threadIdx.x / kWarpgroup) : "memory");
+}
+
+// Waits for every thread of the cluster.
+__device__ __forceinline__ void SyncCluster() {
+  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
 }
 
 // Stores four 8 x 8 matrices. Lane l gives the address of row l % 8 of matrix l / 8.
@@ -82,10 +148,11 @@ __device__ __forceinline__ void TakeRegisters() {
 // bytes apart. Where the sum runs down the rows, the result's side goes on in the next panel.
 template <bool kSumsRows>
 __device__ __forceinline__ uint64_t DescribePanels(uint32_t panels, int k) {
-  constexpr uint64_t kSwizzle128 = 1, kLeadingBytes = kSumsRows ? kPanelBytes : 16;
-  const uint32_t start = panels + k * (kSumsRows ? kPanelRowBytes : 2);
-  return (start & 0x3ffff) >> 4 | kLeadingBytes >> 4 << 16 | uint64_t{1024 >> 4} << 32 |
-         kSwizzle128 << 62;
+  constexpr uint32_t kSwizzle128 = 1, kLeadingBytes = kSumsRows ? kPanelBytes : 16;
+  // Sums rather than masks, so that a step's descriptions differ by constants.
+  const uint32_t low = ((panels & 0x3ffff) >> 4) + (kLeadingBytes >> 4 << 16) +
+                       k * (kSumsRows ? kPanelRowBytes : 2) / 16;
+  return uint64_t{1024 >> 4 | kSwizzle128 << 30} << 32 | low;
 }
 
 __device__ __forceinline__ void BeginWgmma() {
@@ -121,24 +188,28 @@ __device__ __forceinline__ void PinSums(float (&sums)[kCount]) {
 #define PMD_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define PMD_SUMS_16(i) PMD_SUMS_4(i), PMD_SUMS_4(i + 4), PMD_SUMS_4(i + 8), PMD_SUMS_4(i + 12)
 #define PMD_SUMS_64(i) PMD_SUMS_16(i), PMD_SUMS_16(i + 16), PMD_SUMS_16(i + 32), PMD_SUMS_16(i + 48)
-#define PMD_WGMMA_INPUTS "l"(a), "l"(b), "n"(int{kAdds}), "n"(int{kSumsRowsOfA}), "n"(int{kSumsRowsOfB})
+#define PMD_WGMMA_INPUTS "l"(a), "l"(b), "r"(int{adds}), "n"(int{kSumsRowsOfA}), "n"(int{kSumsRowsOfB})
 #define PMD_WGMMA(type)                                                                   \
   if constexpr (kCount == 64) {                                                           \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type             \
-                 " {" PMD_FIRST_64 "}, %64, %65, %66, 1, 1, %67, %68;"                    \
+    asm volatile("{\n.reg .pred adds;\nsetp.ne.u32 adds, %66, 0;\n"                       \
+                 "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type             \
+                 " {" PMD_FIRST_64 "}, %64, %65, adds, 1, 1, %67, %68;\n}"                \
                  : PMD_SUMS_64(0) : PMD_WGMMA_INPUTS);                                    \
   } else {                                                                                \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type             \
-                 " {" PMD_FIRST_64 ", " PMD_NEXT_64 "}, %128, %129, %130, 1, 1, %131, %132;" \
+    asm volatile("{\n.reg .pred adds;\nsetp.ne.u32 adds, %130, 0;\n"                      \
+                 "wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type             \
+                 " {" PMD_FIRST_64 ", " PMD_NEXT_64 "},"                                  \
+                 " %128, %129, adds, 1, 1, %131, %132;\n}"                                \
                  : PMD_SUMS_64(0), PMD_SUMS_64(64) : PMD_WGMMA_INPUTS);                   \
   }
 // clang-format on
 
 // A warpgroup adds 16 terms to its 64 rows of 2 * kCount sums. A warp has 16 of the rows. For each
 // 8 columns, a lane holds two neighbouring sums of row lane / 4, then two of the row 8 below.
-// Without kAdds, the sums start from zero.
-template <typename T, bool kSumsRowsOfA, bool kSumsRowsOfB, bool kAdds = true, int kCount>
-__device__ __forceinline__ void Wgmma(float (&sums)[kCount], uint64_t a, uint64_t b) {
+// Without `adds`, the sums start from zero.
+template <typename T, bool kSumsRowsOfA, bool kSumsRowsOfB, int kCount>
+__device__ __forceinline__ void Wgmma(float (&sums)[kCount], uint64_t a, uint64_t b,
+                                      bool adds = true) {
   if constexpr (std::is_same_v<T, BFloat16>) {
     PMD_WGMMA("bf16")
   } else {

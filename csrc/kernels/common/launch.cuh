@@ -40,6 +40,7 @@ struct Grid {
   int threads;
   size_t shared_bytes = 0;
   bool may_overlap = true;  // allows programmatic dependent launch
+  int cluster = 1;          // on Hopper, this many neighbouring blocks start together
 };
 
 // The grid size for a kernel with a grid-stride loop, whose work would fill `blocks` blocks.
@@ -64,16 +65,21 @@ void Launch(const CudaContext& ctx, void (*kernel)(Params...), Grid grid, const 
   if (grid.shared_bytes > 40 << 10) {  // the default limit of 48 KiB counts static memory too
     AllowSharedBytes(reinterpret_cast<const void*>(kernel), ctx.device, grid.shared_bytes);
   }
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2]{};
   cudaLaunchConfig_t config{};
   config.gridDim = static_cast<unsigned>(grid.blocks);
   config.blockDim = grid.threads;
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = StreamOf(ctx);
-  config.attrs = &overlap;
-  config.numAttrs = grid.may_overlap && TraitsOf(ctx).hopper;
+  config.attrs = attributes;
+  if (grid.may_overlap && TraitsOf(ctx).hopper) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
   CheckCuda(cudaLaunchKernelEx(&config, kernel, args...), "launching a kernel");
 }
 

@@ -50,6 +50,12 @@ __device__ __forceinline__ void StoreShared4(uint32_t address, uint32_t word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }
 
+__device__ __forceinline__ void StoreShared16(uint32_t address, uint4 words) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words.x),
+               "r"(words.y), "r"(words.z), "r"(words.w)
+               : "memory");
+}
+
 // 16 outer by 16 inner indices of an operand, as four 8 x 8 matrices. Matrix j has outer half j % 2
 // and inner half j / 2. Of each, a lane holds outer index lane / 4 and inner pair lane % 4.
 struct Fragment {

@@ -27,10 +27,6 @@ __device__ __forceinline__ void PrefetchToL2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-__device__ __forceinline__ void PrefetchToL1(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
 // Prefetches a range into L2 with one bulk asynchronous copy. Address and size are multiples of 16.
 __device__ __forceinline__ void BulkPrefetchToL2(const void* address, uint32_t bytes) {
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 12

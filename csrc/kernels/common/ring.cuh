@@ -10,9 +10,7 @@
 
 namespace pmd {
 
-// What a kernel asks for beside its stages: the barriers, and room to align the stages to the
-// swizzle's period.
-constexpr int RingOverhead(int stages) { return 16 * stages + 1024; }
+constexpr int RingBarrierBytes(int stages) { return 16 * stages; }
 
 // A place in the ring. A stage holds Shape::kPanelsOfA panels of one operand, then the other's.
 template <typename Shape>
@@ -21,10 +19,15 @@ struct Ring {
   int stage = 0;
   uint32_t parity = 0;
 
+  __device__ static uint32_t Base() {
+    extern __shared__ __align__(1024) char ring_memory[];  // the swizzle's period
+    // Without the shuffle, the compiler would read a slow special register at each use.
+    return __shfl_sync(kAllLanes, SharedAddress(ring_memory), 0);
+  }
+
   // The whole block calls this. The arguments are the arrivals that open each barrier.
   __device__ static Ring Create(int to_fill, int to_empty) {
-    extern __shared__ char ring_memory[];
-    const uint32_t base = (SharedAddress(ring_memory) + 1023) & ~1023u;
+    const uint32_t base = Base();
     if (threadIdx.x < Shape::kStages) {
       const Ring one{base, static_cast<int>(threadIdx.x)};
       InitBarrier(one.full(), to_fill);
@@ -54,15 +57,16 @@ __device__ __forceinline__ int WarpNumber() {
   return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
 }
 
-// For TMA to load panels from `count` half-precision matrices that lie end to end.
-inline CUtensorMap MapOfPanels(const void* data, uint64_t count, uint64_t height, uint64_t width) {
+// For TMA to move panels of `count` half-precision matrices that lie end to end.
+inline CUtensorMap MapOfPanels(const void* data, uint64_t count, uint64_t height, uint64_t width,
+                               uint32_t panel_rows = kPanelSide) {
   // The driver is already loaded. Linking to it would keep a machine with no GPU from loading this.
   static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
       dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuTensorMapEncodeTiled"));
   if (!encode) throw std::runtime_error("the Hopper kernels need a driver for CUDA 12 or later");
   CUtensorMap map{};
   const cuuint64_t sizes[] = {width, height, count}, strides[] = {2 * width, 2 * width * height};
-  const cuuint32_t panel[] = {kPanelSide, kPanelSide, 1}, ones[] = {1, 1, 1};
+  const cuuint32_t panel[] = {kPanelSide, panel_rows, 1}, ones[] = {1, 1, 1};
   const CUresult result =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(data), sizes, strides,
              panel, ones, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,

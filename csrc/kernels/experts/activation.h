@@ -22,8 +22,14 @@ struct Activated {
 template <typename T>
 PMD_HOST_DEVICE SumOf<T> Sigmoid(SumOf<T> value) {
 #ifdef __CUDA_ARCH__
-  // These are far more exact than a result in half precision.
-  if constexpr (sizeof(T) == 2) return __fdividef(1.0f, 1.0f + __expf(-value));
+  // Far more exact than a result in half precision. CUDA's functions would add steps for subnormal
+  // values, which make no difference here.
+  if constexpr (sizeof(T) == 2) {
+    float power, open;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(value * -1.4426950408889634f));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(open) : "f"(1.0f + power));
+    return open;
+  }
 #endif
   return 1 / (1 + std::exp(-value));
 }

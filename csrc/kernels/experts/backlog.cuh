@@ -6,6 +6,16 @@
 
 namespace pmd {
 
+// TMA writes each slab of plain sums that has all its rows. compute-sanitizer's initcheck does not
+// see those writes, so it needs a build without them.
+#ifdef PMD_NO_TMA_STORES
+template <typename Epilogue>
+constexpr bool kStoresByTma = false;
+#else
+template <typename Epilogue>
+constexpr bool kStoresByTma = std::is_same_v<Epilogue, StoreSums>;
+#endif
+
 // `pairs` are a lane's rounded sums, in wgmma's order.
 __device__ __forceinline__ void Fill(const Slab& slab, const uint32_t* pairs) {
   const int lane = threadIdx.x % kWarpSize;
@@ -21,13 +31,10 @@ __device__ __forceinline__ void Fill(const Slab& slab, const uint32_t* pairs) {
 // A warp's rounded sums of its last tile. It writes them a chunk at a time while the tensor cores
 // multiply the next tile. The first slab waits in shared memory, and a second one in registers.
 template <typename T, typename Epilogue, int kSlabs>
-struct Backlog {
-  static constexpr int kChunks = kSlabs * Epilogue::kChunks, kPairsPerSlab = kSlabColumns / 4;
-
-  Slab first{};
-  int next = kChunks;
-  uint32_t second[kPairsPerSlab];
-  typename Epilogue::Loaded loaded;
+class Backlog {
+ public:
+  using Loaded = typename Epilogue::Loaded;
+  static constexpr int kChunks = kSlabs * Epilogue::kChunks;
 
   __device__ static Slab SlabAt(Slab slab, int number) {
     const int skipped = number * (Epilogue::kPairs ? kSlabColumns / 2 : kSlabColumns);
@@ -36,34 +43,70 @@ struct Backlog {
   }
 
   // All earlier chunks must have been written.
-  template <typename Job>
-  __device__ __forceinline__ void Take(const Job& job, const Slab& slab, const float* sums) {
-    first = slab, next = 0;
-    loaded = job.epilogue.Load(first, 0);
+  __device__ __forceinline__ void Take(const Slab& slab, const float* sums) {
+    first_ = slab, next_ = 0;
 #pragma unroll
     for (int number = 0; number < kSlabs; ++number, sums += 2 * kPairsPerSlab) {
 #pragma unroll
       for (int i = 0; i < kPairsPerSlab; ++i) {
-        second[i] = NarrowPair<T>(sums[2 * i], sums[2 * i + 1]);
+        second_[i] = NarrowPair<T>(sums[2 * i], sums[2 * i + 1]);
       }
-      if (number == 0) Fill(first, second);
+      if (number == 0) Open();
+    }
+  }
+
+  // What the next `count` chunks start with. Use it within the same step: the compiler would wait
+  // for it before the next.
+  template <typename Job>
+  __device__ __forceinline__ Loaded Load(const Job& job, int count) const {
+    if (count == 0 || next_ == kChunks) return {};
+    return job.epilogue.Load(SlabAt(first_, next_ / kEach), next_ % kEach);
+  }
+
+  template <typename Job>
+  __device__ __forceinline__ void Write(const Job& job, int count, Loaded loaded) {
+#pragma unroll 1
+    for (const int end = Min(next_ + count, kChunks); next_ < end;) {
+      if (kSlabs > 1 && next_ == kEach) Open();
+      const Slab slab = SlabAt(first_, next_ / kEach);
+      if (kStoresByTma<Epilogue> && job.has_out_map && slab.height >= kSlabRows) {
+        Store(job.out_map, slab);
+        next_ += kEach;
+        continue;
+      }
+      const unsigned chunk = next_++;
+      const Loaded ahead = Load(job, end - next_);
+      job.epilogue.template Write<T>(job.product, job.schedule, slab, chunk % kEach, loaded);
+      loaded = ahead;
     }
   }
 
   template <typename Job>
-  __device__ __forceinline__ void Write(const Job& job, int count) {
-    constexpr unsigned kEach = Epilogue::kChunks;
-#pragma unroll 1
-    for (const int end = Min(next + count, kChunks); next < end;) {
-      if (kSlabs > 1 && next == kEach) Fill(first, second);
-      // The next chunk loads during this one, since the wait for the next stage waits for it too.
-      const auto ready = loaded;
-      const unsigned chunk = next++;
-      if (next < kChunks) loaded = job.epilogue.Load(SlabAt(first, next / kEach), next % kEach);
-      job.epilogue.template Write<T>(job.product, job.schedule, SlabAt(first, chunk / kEach),
-                                     chunk % kEach, ready);
-    }
+  __device__ __forceinline__ void WriteAll(const Job& job) {
+    Write(job, kChunks, Load(job, kChunks));
   }
+
+ private:
+  static constexpr unsigned kEach = Epilogue::kChunks;
+  static constexpr int kPairsPerSlab = kSlabColumns / 4;
+
+  // Moves a slab from the registers to shared memory.
+  __device__ __forceinline__ void Open() const {
+    if (kStoresByTma<Epilogue>) AwaitPanelsRead();
+    Fill(first_, second_);
+  }
+
+  __device__ __forceinline__ static void Store(const CUtensorMap& map, const Slab& slab) {
+    FenceSharedForAsyncProxy();
+    __syncwarp();
+    if (!IsElected()) return;
+    StorePanel(map, slab.row, slab.column, slab.AddressOf(0, 0));
+    StorePanel(map, slab.row, slab.column + kPanelSide, slab.AddressOf(0, 8));
+  }
+
+  Slab first_{};
+  int next_ = kChunks;
+  uint32_t second_[kPairsPerSlab];
 };
 
 }  // namespace pmd

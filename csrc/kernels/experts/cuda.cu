@@ -13,6 +13,7 @@ using Team = Warp;
 template <typename Body>
 __global__ void ForEachWarpKernel(int64_t count, Body body) {
   WaitForPriorKernel();
+  ReleaseNextKernel();
   const int per_block = blockDim.x / kWarpSize;
   for (int64_t i = int64_t{blockIdx.x} * per_block + threadIdx.x / kWarpSize; i < count;
        i += int64_t{gridDim.x} * per_block) {
@@ -46,6 +47,7 @@ __global__ void __launch_bounds__(kPlanThreads)
   using Scan = cub::BlockScan<int, kPlanThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage highest, placing;
   WaitForPriorKernel();
+  ReleaseNextKernel();
   const auto clip = [&](int offset) { return Min<int>(Max(offset, 0), schedule.num_rows); };
   int reached = clip(given[0]), num_runs = 0;
   if (threadIdx.x == 0) schedule.offsets[0] = reached;
@@ -67,7 +69,7 @@ __global__ void __launch_bounds__(kPlanThreads)
     num_runs += added;
     __syncthreads();  // before the scans' storage is used again
   }
-  if (threadIdx.x == 0) *schedule.num_runs = num_runs;
+  if (threadIdx.x == 0) *schedule.num_runs = num_runs, *schedule.tickets = 0;
 }
 
 enum class Path { kGeneral, kAmpere, kHopper };

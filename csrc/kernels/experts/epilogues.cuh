@@ -1,7 +1,7 @@
 // What the tensor-core kernels do with a tile's sums.
 //
-// The sums are rounded into slabs of 16 rows by 128 columns in shared memory. A warp reads a slab
-// back 16 bytes to a lane, so that its accesses to global memory are whole cache lines.
+// The sums are rounded into slabs of 16 rows by 128 columns in shared memory. An epilogue reads a
+// slab back 16 bytes to a lane, so that its accesses to global memory are whole cache lines.
 //
 // An epilogue has `kChunks` to a slab. `Write` does one, and takes what `Load` read for it earlier.
 // With kPairs, a slab is 64 gate columns and then their 64 up columns.
@@ -16,15 +16,15 @@ namespace pmd {
 constexpr int kSlabRows = 16, kSlabColumns = kColumnsPerDot,
               kSlabBytes = kSlabRows * kSlabColumns * 2;
 
-// A warp's buffer, and where its contents lie in the result.
+// A warp's buffer, which is two short panels, and where its contents lie in the result.
 struct Slab {
   uint32_t address;
   int64_t row;
   int height;  // of its rows, those that exist; it may be negative
   int column, width;
 
-  __device__ uint32_t AddressOf(int i, int piece) const {
-    return address + i * kSlabColumns * 2 + ((piece ^ (i & 7)) << 4);
+  __device__ uint32_t AddressOf(int i, unsigned piece) const {
+    return address + piece / 8 * (kSlabBytes / 2) + PieceOffset(i, piece % 8);
   }
 
   template <typename T>
@@ -137,18 +137,21 @@ struct DifferentiateSums {
     float weight;
   };
 
-  __device__ int64_t stride() const { return step.inner * (kGated ? 2 : 1); }
-  __device__ const uint16_t* GateAt(const Slab& slab, int i, int column) const {
-    return static_cast<const uint16_t*>(step.pre_activation) + (slab.row + i) * stride() +
-           slab.column + column;
+  // Rows and widths fit 32 bits, which spares most of the arithmetic on addresses.
+  __device__ uint32_t inner() const { return step.inner; }
+  __device__ uint64_t At(const Slab& slab, int i, int column, bool is_wide) const {
+    const uint32_t row = slab.row + i, width = inner() * (kGated && is_wide ? 2 : 1);
+    return uint64_t{row} * width + static_cast<uint32_t>(slab.column + column);
   }
 
   __device__ __forceinline__ Loaded Load(const Slab& slab, int chunk) const {
     const int i = 2 * chunk + threadIdx.x / 16 % 2, column = threadIdx.x % 16 * 8;
     Loaded loaded{{}, {}, 1.0f};
     if (i >= slab.height || column >= slab.width) return loaded;
-    loaded.gate = *reinterpret_cast<const uint4*>(GateAt(slab, i, column));
-    if (kGated) loaded.up = *reinterpret_cast<const uint4*>(GateAt(slab, i, column) + step.inner);
+    const auto* gate =
+        static_cast<const uint16_t*>(step.pre_activation) + At(slab, i, column, true);
+    loaded.gate = *reinterpret_cast<const uint4*>(gate);
+    if (kGated) loaded.up = *reinterpret_cast<const uint4*>(gate + inner());
     if (step.row_weights) loaded.weight = static_cast<const float*>(step.row_weights)[slab.row + i];
     return loaded;
   }
@@ -156,36 +159,40 @@ struct DifferentiateSums {
   template <typename T>
   __device__ __forceinline__ void Write(const Product&, const Schedule& schedule, const Slab& slab,
                                         int chunk, const Loaded& loaded) const {
+    if (2 * chunk >= slab.height) return;
     const int i = 2 * chunk + threadIdx.x / 16 % 2, piece = threadIdx.x % 16;
     const bool exists = i < slab.height && piece * 8 < slab.width;
-    const int64_t row = slab.row + i;
-    float dot = 0;
-    if (exists) {
-      float grads[8], gates[8], ups[8];
-      slab.Read<T>(i, piece).WidenTo(grads);
-      BitCast<Pack<T, 8>>(loaded.gate).WidenTo(gates);
-      BitCast<Pack<T, 8>>(loaded.up).WidenTo(ups);
-      VisitActivationPair<kGated>(step.kind, [&](auto kind) {
+    float grads[8], gates[8], ups[8], dot = 0;
+    slab.Read<T>(i, piece).WidenTo(grads);
+    BitCast<Pack<T, 8>>(loaded.gate).WidenTo(gates);
+    BitCast<Pack<T, 8>>(loaded.up).WidenTo(ups);
+    VisitActivationPair<kGated>(step.kind, [&](auto kind) {
+      Activated<float> found[8];
 #pragma unroll
-        for (int j = 0; j < 8; ++j) {
-          const auto found = Activate<decltype(kind)::value, T>(gates[j], ups[j]);
-          dot += grads[j] * found.value;
-          gates[j] = loaded.weight * grads[j] * found.by_gate;
-          ups[j] = loaded.weight * grads[j] * found.by_up;
-          grads[j] = loaded.weight * found.value;
-        }
-      });
-      const int column = slab.column + piece * 8;
-      const int64_t at = row * stride() + column;
-      Pack<T, 8>::Narrowed(gates).Store(step.pre_activation_grad, at);
-      if (kGated) Pack<T, 8>::Narrowed(ups).Store(step.pre_activation_grad, at + step.inner);
-      if (step.weighted)
-        Pack<T, 8>::Narrowed(grads).Store(step.weighted, row * step.inner + column);
+      for (int j = 0; j < 8; ++j) {
+        found[j] = Activate<decltype(kind)::value, T>(gates[j], ups[j]);
+        dot += grads[j] * found[j].value;
+      }
+      dot = exists ? dot : 0;
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {  // the shuffles run beside the products
+        if (j % 2 == 0) dot += __shfl_xor_sync(kAllLanes, dot, 8 >> j / 2);
+        gates[j] = loaded.weight * grads[j] * found[j].by_gate;
+        ups[j] = loaded.weight * grads[j] * found[j].by_up;
+        grads[j] = loaded.weight * found[j].value;
+      }
+    });
+    if (!exists) return;
+    const uint64_t at = At(slab, i, piece * 8, true);
+    Pack<T, 8>::Narrowed(gates).Store(step.pre_activation_grad, at);
+    if (kGated) Pack<T, 8>::Narrowed(ups).Store(step.pre_activation_grad, at + inner());
+    if (step.weighted) {
+      Pack<T, 8>::Narrowed(grads).Store(step.weighted, At(slab, i, piece * 8, false));
     }
-#pragma unroll
-    for (int other = 8; other > 0; other /= 2) dot += __shfl_xor_sync(kAllLanes, dot, other);
-    if (step.dots && piece == 0 && exists) {
-      static_cast<float*>(step.dots)[slab.column / kSlabColumns * schedule.num_rows + row] = dot;
+    if (step.dots && piece == 0) {
+      const uint32_t part = static_cast<uint32_t>(slab.column) / kSlabColumns;
+      const uint32_t num_rows = schedule.num_rows;
+      static_cast<float*>(step.dots)[uint64_t{part} * num_rows + slab.row + i] = dot;
     }
   }
 };

@@ -19,10 +19,11 @@ class Passes {
       : backend_(backend), type_(type) {
     schedule_ = {rows.num_experts, rows.num_rows, backend.tile_rows};
     const int64_t runs = schedule_.max_runs();
-    schedule_.runs = Scratch<RowRun>(runs + CeilDiv(2 * rows.num_experts + 2, 4));
+    schedule_.runs = Scratch<RowRun>(runs + CeilDiv(2 * rows.num_experts + 3, 4));
     schedule_.num_runs = reinterpret_cast<int32_t*>(schedule_.runs + runs);
     schedule_.offsets = schedule_.num_runs + 1;
     schedule_.by_size = schedule_.offsets + rows.num_experts + 1;
+    schedule_.tickets = reinterpret_cast<uint32_t*>(schedule_.by_size + rows.num_experts);
     backend.Plan(rows.offsets, schedule_);
     if (for_weights) OrderBySize(ctx(), schedule_);
   }

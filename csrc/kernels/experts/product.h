@@ -84,6 +84,7 @@ struct Schedule {
   int32_t* num_runs = nullptr;
   // For Form::kWeights: the experts from most rows to fewest, which evens out the blocks' work.
   int32_t* by_size = nullptr;
+  uint32_t* tickets = nullptr;  // counts the turns that blocks have claimed; 0 between products
 
   PMD_HOST_DEVICE int64_t max_runs() const {
     return num_rows / tile_rows + Min<int64_t>(num_experts, num_rows);
@@ -99,6 +100,12 @@ struct Tile {
   int height, width, depth;  // the last is the length of the sum
   int a_row, a_column, b_column, out_column;
   int64_t b_row, out_row;
+};
+
+// A tile in short: the expert's rows that it takes, and its number among the tiles that take those.
+struct TilePlace {
+  int32_t expert, first, count;
+  uint32_t number;
 };
 
 // Numbers a product's tiles so that those which run at the same time share operands in the cache.
@@ -133,37 +140,52 @@ struct Tiling {
   }
 
   template <Form kForm>
-  PMD_HOST_DEVICE Tile At(const Product& product, const Schedule& schedule, unsigned index,
-                          unsigned count) const {
+  PMD_HOST_DEVICE TilePlace Locate(const Schedule& schedule, unsigned index, unsigned count) const {
     const unsigned down = kForm == Form::kWeights ? rows_across : count / columns_across;
     const unsigned matrix = kForm == Form::kWeights ? index / (down * columns_across) : 0;
     index -= matrix * down * columns_across;
     const unsigned band_top = index / (band * columns_across) * band;
     const unsigned band_height = Min<unsigned>(band, down - band_top);
     index -= band_top * columns_across;
-    const int i = band_top + index % band_height;
+    const unsigned i = band_top + index % band_height, j = index / band_height;
+    if constexpr (kForm == Form::kWeights) {
+      const int expert = schedule.by_size[matrix], first = schedule.offsets[expert];
+      return {expert, first, schedule.offsets[expert + 1] - first, i * columns_across + j};
+    } else {
+      const RowRun run = schedule.runs[i];
+      return {run.expert, run.first, run.count, j};
+    }
+  }
 
+  template <Form kForm>
+  PMD_HOST_DEVICE Tile At(const Product& product, const TilePlace& place) const {
+    const unsigned i = kForm == Form::kWeights ? place.number / columns_across : 0;
     Tile tile{};
-    tile.out_column = index / band_height * tile_columns;
+    tile.expert = place.expert;
+    tile.a_row = place.first;
+    tile.out_column = (place.number - i * columns_across) * tile_columns;
     tile.width = Min<int64_t>(tile_columns, columns - tile.out_column);
     tile.b_column = SumsRowsOfB(kForm) ? tile.out_column : 0;
     if constexpr (kForm == Form::kWeights) {
-      tile.expert = schedule.by_size[matrix];
-      tile.b_row = tile.a_row = schedule.offsets[tile.expert];
-      tile.depth = schedule.offsets[tile.expert + 1] - tile.a_row;
+      tile.b_row = place.first;
+      tile.depth = place.count;
       tile.a_column = i * tile_rows;
       tile.height = Min<int64_t>(tile_rows, product.a.width - tile.a_column);
       tile.out_row = tile.expert * product.a.width + tile.a_column;
     } else {
-      const RowRun run = schedule.runs[i];
-      tile.expert = run.expert;
-      tile.out_row = tile.a_row = run.first;
-      tile.height = run.count;
+      tile.out_row = place.first;
+      tile.height = place.count;
       tile.depth = product.a.width;
-      tile.b_row = kForm == Form::kRows ? run.expert * product.a.width
-                                        : run.expert * product.out_width + tile.out_column;
+      tile.b_row = kForm == Form::kRows ? tile.expert * product.a.width
+                                        : tile.expert * product.out_width + tile.out_column;
     }
     return tile;
+  }
+
+  template <Form kForm>
+  PMD_HOST_DEVICE Tile At(const Product& product, const Schedule& schedule, unsigned index,
+                          unsigned count) const {
+    return At<kForm>(product, Locate<kForm>(schedule, index, count));
   }
 };
 

@@ -12,6 +12,7 @@ namespace pmd {
 template <typename Body>
 __global__ void ForEachKernel(int64_t count, Body body) {
   WaitForPriorKernel();
+  ReleaseNextKernel();
   const int64_t threads = int64_t{gridDim.x} * blockDim.x;
   for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count; i += threads) body(i);
 }

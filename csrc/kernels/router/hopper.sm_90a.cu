@@ -44,7 +44,7 @@ struct Stage {
     const auto b = [&](int k) {
       return DescribePanels<kSumsRowsOfB>(ring.b() + 2 * b_term * kPanelBytes, k);
     };
-    Wgmma<BFloat16, kSumsRowsOfA, kSumsRowsOfB, kAdds>(sums, a(0), b(0));
+    Wgmma<BFloat16, kSumsRowsOfA, kSumsRowsOfB>(sums, a(0), b(0), kAdds);
 #pragma unroll
     for (int k = 16; k < kPanelSide; k += 16) {
       Wgmma<BFloat16, kSumsRowsOfA, kSumsRowsOfB>(sums, a(k), b(k));
@@ -143,7 +143,7 @@ void Multiply(const CudaContext& ctx, const Terms& a, const Terms& b, const Tili
     return MapOfPanels(of.data, of.count, of.rows, of.width);
   };
   const Grid grid{PersistentBlocks(ctx, tiling.Blocks()), kThreads,
-                  Shape::kBarriersAt + RingOverhead(Shape::kStages)};
+                  Shape::kBarriersAt + RingBarrierBytes(Shape::kStages)};
   Launch(ctx, HopperKernel<Form>, grid, map(a), map(b), tiling,
          static_cast<unsigned>(tiling.Blocks()), form);
 }
