@@ -46,6 +46,9 @@ def draw(rng, ids, sizes, dtype, activation="swiglu", biases=True):
 def check(rng, ids, sizes, dtype, activation="swiglu", biases=True, frozen=()):
     stored, grad = draw(rng, ids, sizes, dtype, activation, biases)
     exact = {name: ref.widen(one, dtype) for name, one in stored.items()}
+    unsure = model.near_a_kink(exact, ids, activation, dtype)
+    assert unsure.mean() < 0.5
+    stored["weights"][unsure] = exact["weights"][unsure] = 0
     expected = model.mlp(exact, ids, ref.widen(grad, dtype), activation, dtype)
     found, again = (run(stored, ids, grad, activation, frozen) for _ in "12")
     for name, values in found.items():
@@ -81,6 +84,13 @@ def test_results_and_gradients(place, rng, dtype, activation):
 def test_more_tiles_than_a_gpu_has_blocks(place, rng):
     """So that a block's stages and unwritten sums pass from one tile to the next."""
     check(rng, rng.integers(0, 300, (600, 2)), (144, 64, 300), "bfloat16")
+
+
+def test_blocks_that_work_in_pairs(gpu, rng):
+    """Experts of an odd and an even number of tiles, of part of one, and of none."""
+    counts = [1300, 0, 1100, 30, 1024, 129, 2000]
+    ids = rng.permutation(np.repeat(np.arange(len(counts)), counts))[:, None]
+    check(rng, ids, (512, 256, len(counts)), "bfloat16", biases=False)
 
 
 def test_the_model_tells_float8_from_its_absence(rng):

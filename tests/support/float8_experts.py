@@ -75,6 +75,22 @@ def mlp(values, ids, grad, activation, dtype):
     return found
 
 
+def near_a_kink(values, ids, activation, dtype):
+    """The slots with a sum so close to a jump in the slope that rounding decides its side.
+    Hopper's tensor cores keep only about 14 bits of a block's sum."""
+    near = np.zeros(ids.shape, bool)
+    for e, matrix in enumerate(values["gate_up"]):
+        sums = by_rows(values["x"][np.nonzero(ids == e)[0]]) @ by_blocks(matrix)
+        margin = 2**-10 * np.abs(sums).mean(axis=1, keepdims=True)
+        sums += values["gate_up_bias"][e] if "gate_up_bias" in values else 0
+        below, above = (
+            activate(activation, ref.widen(ref.narrow(sums + shift, dtype), dtype))[1]
+            for shift in (-margin, margin)
+        )
+        near[ids == e] = (np.abs(above - below) > 0.5).any(axis=1)
+    return near
+
+
 def distance(found, expected):
     """Relative to the expected array's norm."""
     assert found.shape == expected.shape
