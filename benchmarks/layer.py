@@ -3,8 +3,9 @@
 Everything is bfloat16 and SwiGLU, with the router included. A step is the forward pass and every
 gradient. The floor is cuBLAS's time for the experts' products alone. Times are from a CUDA graph,
 except in the column "eager". "Zipf" makes expert e about e + 1 times less likely than expert 0.
-"sm_80" runs our kernels for GPUs before Hopper. "float8" has `float8_experts`, beside the same
-floor. Its step includes quantising the weights, as a step with no accumulation does.
+"float32" keeps the router's weight in that dtype. "sm_80" runs our kernels for GPUs before Hopper.
+"float8" has `float8_experts`, beside the same floor. Its step includes quantising the weights, as
+a step with no accumulation does.
 """
 
 from __future__ import annotations
@@ -12,13 +13,14 @@ from __future__ import annotations
 import argparse
 import statistics
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import timing
 import torch_peers
-from shapes import DECODE_LAYER, LAYERS, OTHER_LAYERS, LayerShape, draw_bfloat16
+from shapes import DECODE_LAYER, LAYERS, OTHER_LAYERS, REST, LayerShape, draw_bfloat16
 from torch_peers import Times
 
 import paddle_moe_dispatch as pmd
@@ -26,20 +28,28 @@ from paddle_moe_dispatch._native.functions import force_plain_kernels
 from paddle_moe_dispatch._paddle import paddle
 
 ONE = 0x3F80  # in bfloat16
-COLUMNS = ["ours", "eager", "Zipf", "sm_80", "float8", "PyTorch"]
+ZEROS = paddle.nn.initializer.Constant(0)
+COLUMNS = ["ours", "eager", "Zipf", "float32", "sm_80", "float8", "PyTorch"]
+
+
+def set_router(layer: pmd.FusedMoE, dtype: str = "bfloat16", zipf: bool = False) -> None:
+    hidden, experts = shape = layer.router.weight.shape
+    weight = np.random.default_rng(1).normal(0, hidden**-0.5, shape)
+    weight[0] = -np.log(np.arange(1, experts + 1)) * zipf
+    layer.router.weight = layer.create_parameter(shape, None, dtype, False, ZEROS)
+    layer.router.weight.copy_(paddle.to_tensor(weight.astype(np.float32)).astype(dtype), True)
 
 
 def make_layer(shape: LayerShape, is_float8: bool) -> pmd.FusedMoE:
     """The experts' values are drawn on the GPU in one go, which is quicker than the layer's way."""
     with paddle.LazyGuard():
         layer = pmd.FusedMoE(*shape[2:], renormalize=True, float8_experts=is_float8)
-    zeros = paddle.nn.initializer.Constant(0)
-    layer.router.weight = layer.create_parameter(layer.router.weight.shape, None, "float32")
     for name, lazy in list(layer.experts.named_parameters()):
-        parameter = layer.create_parameter(lazy.shape, None, "bfloat16", False, zeros)
+        parameter = layer.create_parameter(lazy.shape, None, "bfloat16", False, ZEROS)
         values = paddle.randn(lazy.shape) * lazy.shape[1] ** -0.5
         parameter.copy_(values.astype("bfloat16"), True)
         setattr(layer.experts, name, parameter)
+    set_router(layer)
     return layer
 
 
@@ -62,25 +72,24 @@ def make_passes(
     return layer, {"inference": infer, "step": step, "forward": lambda: layer(x)}
 
 
-def set_router(layer: pmd.FusedMoE, *, zipf: bool) -> None:
-    hidden, experts = layer.router.weight.shape
-    weight = np.random.default_rng(1).normal(0, hidden**-0.5, (hidden, experts))
-    weight[0] = -np.log(np.arange(1, experts + 1)) * zipf
-    layer.router.weight.set_value(weight.astype(np.float32))
+def rested_us(run: Callable[[], object]) -> float:
+    run()
+    timing.synchronize()
+    time.sleep(REST)
+    return timing.graph_us(run, 1)
 
 
 def time_shape(shape: LayerShape) -> Times:
     (layer, passes), times = make_passes(shape), {}
     for work in ("inference", "step"):
         run = passes[work]
-        for column in ("Zipf", "ours"):
-            set_router(layer, zipf=column == "Zipf")
-            run()
-            times[f"{column}/{work}"] = timing.graph_us(run, 1)
-        times[f"eager/{work}"] = timing.wall_us(lambda _, run=run: run(), 3, calls=10)  # type: ignore[misc]
+        for column in ("Zipf", "float32", "ours"):
+            set_router(layer, "float32" if column == "float32" else "bfloat16", column == "Zipf")
+            times[f"{column}/{work}"] = rested_us(run)
+        time.sleep(REST)
+        times[f"eager/{work}"] = timing.wall_us(lambda _, run=run: run(), 3, calls=6)  # type: ignore[misc]
         force_plain_kernels(True)
-        run()
-        times[f"sm_80/{work}"] = timing.graph_us(run, 1)
+        times[f"sm_80/{work}"] = rested_us(run)
         force_plain_kernels(False)
     before = paddle.device.cuda.memory_allocated()
     out = passes["forward"]()
@@ -91,11 +100,9 @@ def time_shape(shape: LayerShape) -> Times:
 
 def time_float8(shape: LayerShape) -> Times:
     (layer, passes), times = make_passes(shape, is_float8=True), {}
-    set_router(layer, zipf=False)
     for work, set_mode in (("inference", layer.eval), ("step", layer.train)):
         set_mode()
-        passes[work]()
-        times[f"float8/{work}"] = timing.graph_us(passes[work], 1)
+        times[f"float8/{work}"] = rested_us(passes[work])
     return times
 
 
@@ -130,9 +137,10 @@ def main() -> None:
         print(shape.name, {key: round(one) for key, one in results[shape].items()}, file=sys.stderr)
         paddle.device.cuda.empty_cache()
     program = str(Path(__file__).with_name("layer_peers.py"))
-    for shape, times in zip(shapes, torch_peers.measure("layer", shapes, "cuda", program)):
+    peers = torch_peers.measure("inference step", shapes, "cuda", program)
+    for shape, times in zip(shapes, peers):
         results[shape] |= times
-    print(f"{timing.device_name()}; the last six columns are multiples of the floor")
+    print(f"{timing.device_name()}; the last seven columns are multiples of the floor")
     for work in ("inference", "step"):
         print_table(results, work)
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from shapes import LayerShape
+from shapes import REST, LayerShape
 from torch_peers import Times, graph_us
 
 Passes = dict[str, Callable[[], object]]
@@ -60,19 +61,23 @@ def grouped_mm(shape: LayerShape, gate_up: Any, down: Any) -> Passes:
     }
 
 
-def measure(shape: LayerShape) -> Times:
+def measure(shape: LayerShape, works: list[str]) -> Times:
     _, _, hidden, inner, experts, _ = shape
     gate_up = normal(experts, hidden, 2 * inner, scale=hidden**-0.5)
     down = normal(experts, inner, hidden, scale=inner**-0.5)
     times = {}
     for name, peer in [("floor", floor), ("PyTorch", grouped_mm)]:
-        for work, run in peer(shape, gate_up, down).items():
-            times[f"{name}/{work}"] = graph_us(torch, lambda one: one(), [run])
+        passes = peer(shape, gate_up, down)
+        for work in works:
+            time.sleep(REST)
+            times[f"{name}/{work}"] = graph_us(torch, lambda one: one(), [passes[work]])
+        del passes
         torch.cuda.empty_cache()
     return times
 
 
 if __name__ == "__main__":
-    _, shapes, _, path = json.loads(sys.argv[1])
+    job, shapes, _, path = json.loads(sys.argv[1])
     with torch.cuda.stream(torch.cuda.Stream()):  # a graph's backward pass cannot use the default
-        Path(path).write_text(json.dumps([measure(LayerShape(*shape)) for shape in shapes]))
+        found = [measure(LayerShape(*shape), job.split()) for shape in shapes]
+    Path(path).write_text(json.dumps(found))

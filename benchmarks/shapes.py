@@ -81,3 +81,6 @@ OTHER_LAYERS = [
     LayerShape("gpt-oss-20b", 8192, 2880, 2880, 32, 4),
 ]
 DECODE_LAYER = LayerShape("decode", 32, 2048, 768, 128, 8)
+# Seconds before each timing of a layer. At its power limit a GPU slows down, and without a rest a
+# time would depend on what ran before it.
+REST = 0.2
