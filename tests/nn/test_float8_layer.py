@@ -356,4 +356,4 @@ def scenario_one_ranks_wrong_rows_raise_on_all(world):
 
 
 test_on_ranks = on_ranks(__name__, [*TWO, ("gloo", 4)])
-test_peer = on_ranks(__name__, NCCL[:1], options=PEER | {"max_token_bytes": 2048})
+test_peer = on_ranks(__name__, NCCL[:1], options=PEER | {"max_tokens": 40, "max_token_bytes": 2048})
