@@ -185,6 +185,8 @@ def main() -> None:
         parser.error("ranks that a launcher has started need a --folder")
     # On some processors MKL keeps 4 MiB from the first product of a certain size, whenever that is.
     os.environ["MKL_DISABLE_FAST_MM"] = "1"
+    # cuBLAS would remember its choice of kernel for each T that the shared expert meets.
+    os.environ["CUBLASLT_HEURISTICS_CACHE_CAPACITY"] = "0"
     with tempfile.TemporaryDirectory() as temporary:
         options.folder = options.folder or Path(temporary)
         if dist.get_world_size() > 1:
