@@ -100,9 +100,11 @@ def main() -> None:
         "overlap": {"overlap_chunks": 4},
     }
     features["all three"] = {key: one for some in features.values() for key, one in some.items()}
-    times = {name: step_ms(options.shape, size, some) for name, some in features.items()}
-    for name, time in times.items() if dist.get_rank() == 0 else []:
-        print(f"{name:<12}{time:8.0f} ms{times['plain'] / time:6.2f} x")
+    times = {}
+    for name, some in features.items():
+        time = times[name] = step_ms(options.shape, size, some)
+        if dist.get_rank() == 0:
+            print(f"{name:<12}{time:8.0f} ms{times['plain'] / time:6.2f} x", flush=True)
 
 
 if __name__ == "__main__":
