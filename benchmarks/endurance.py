@@ -147,6 +147,8 @@ def show(label: object, cells: Any, end: str = "") -> None:
 def run(options: argparse.Namespace) -> list[str]:
     """Every rank's leaks."""
     training, count = Training(options.transport, options.folder), options.steps // options.rounds
+    for power in range(LONGEST.bit_length()):  # a GPU loads a kernel when a size first needs it
+        training.step(2**power)
     samples = np.zeros((options.rounds, len(MEASURES)), np.int64)
     show(f"{timing.device_name()}, {dist.get_world_size()} rank(s); what rank 0 holds", [])
     show("step", [one.name for one in MEASURES], "  loss")
