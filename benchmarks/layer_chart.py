@@ -31,7 +31,7 @@ def main() -> None:
             times[f"{PEERS[0]}/{work}"] = floor * float(row["PyTorch"].split("/")[i])
             if row["Shape"] in sonic:
                 times[f"{PEERS[1]}/{work}"] = 1e3 * float(sonic[row["Shape"]].split("/")[i])
-    draw(results, TITLES, PEERS, "FusedMoE with its router on one H100", DOCS / "layer.png")
+    draw(results, TITLES, PEERS, "FusedMoE with its router on one H200", DOCS / "layer.png")
 
 
 if __name__ == "__main__":
