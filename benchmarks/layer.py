@@ -72,11 +72,11 @@ def make_passes(
     return layer, {"inference": infer, "step": step, "forward": lambda: layer(x)}
 
 
-def rested_us(run: Callable[[], object]) -> float:
+def rested_us(run: Callable[[], object], count: int = 1) -> float:
     run()
     timing.synchronize()
     time.sleep(REST)
-    return timing.graph_us(run, 1)
+    return timing.graph_us(run, count)
 
 
 def time_shape(shape: LayerShape) -> Times:

@@ -9,14 +9,13 @@ from __future__ import annotations
 
 import argparse
 import statistics
-import time
 from pathlib import Path
 
 import numpy as np
 import timing
 import torch_peers
-from layer import make_layer
-from shapes import LAYERS, OTHER_LAYERS, REST, LayerShape
+from layer import make_layer, rested_us
+from shapes import LAYERS, OTHER_LAYERS, LayerShape
 
 import paddle_moe_dispatch as pmd
 from paddle_moe_dispatch._paddle import paddle
@@ -34,8 +33,7 @@ def time_size(layer: pmd.FusedMoE, shape: LayerShape) -> torch_peers.Times:
             layer(x)
             assert layer.counts
             chosen.append(int(np.count_nonzero(layer.counts.slots)))
-        time.sleep(REST)
-        ours = timing.graph_us(lambda: [layer(x) for x in xs], len(xs))
+        ours = rested_us(lambda: [layer(x) for x in xs], len(xs))
     weight_bytes = statistics.fmean(chosen) * 2 * 3 * shape.hidden * shape.inner
     return {"ours/inference": ours, "reading/inference": weight_bytes / timing.copy_bytes_per_us()}
 
