@@ -93,16 +93,7 @@ __device__ __forceinline__ Pack<T, kLaneColumns> LoadColumns(const T* from, int 
 
 // The largest MagnitudeBits in this lane's block. The whole warp calls it.
 __device__ __forceinline__ uint32_t PeakOfBlock(const float (&values)[kLaneColumns]) {
-  float peak = 0;
-#pragma unroll
-  for (const float value : values) {
-#if __CUDA_ARCH__ >= 800
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(peak) : "f"(fabsf(value)));
-#else
-    peak = BitCast<float>(Max(BitCast<uint32_t>(peak), MagnitudeBits(value)));
-#endif
-  }
-  uint32_t bits = BitCast<uint32_t>(peak);
+  uint32_t bits = PeakOf(values);
 #pragma unroll
   for (int step = kLanesPerScale / 2; step > 0; step /= 2) {
     bits = Max(bits, __shfl_xor_sync(kAllLanes, bits, step));
@@ -123,10 +114,7 @@ struct Quantized {
     result.scale = ScaleOf(PeakOfBlock(values), power_of_two);
     const Divisor scale = Divisor::Of(result.scale);
 #pragma unroll
-    for (int i = 0; i < kLaneColumns; i += 4) {
-      result.codes[i / 4] = FourE4M3(scale.Into(values[i]), scale.Into(values[i + 1]),
-                                     scale.Into(values[i + 2]), scale.Into(values[i + 3]));
-    }
+    for (int i = 0; i < kLaneColumns; i += 4) result.codes[i / 4] = FourE4M3(values + i, scale);
     return result;
   }
 

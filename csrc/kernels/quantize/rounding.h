@@ -15,6 +15,21 @@ PMD_HOST_DEVICE uint32_t MagnitudeBits(float value) {
   return BitCast<uint32_t>(value) & 0x7fffffffu;
 }
 
+// The largest MagnitudeBits, though any NaN may stand for another.
+template <int kCount>
+PMD_HOST_DEVICE uint32_t PeakOf(const float (&values)[kCount]) {
+  float peak = 0;
+  PMD_UNROLL
+  for (const float value : values) {
+#if __CUDA_ARCH__ >= 800
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(peak) : "f"(fabsf(value)));
+#else
+    peak = BitCast<float>(Max(BitCast<uint32_t>(peak), MagnitudeBits(value)));
+#endif
+  }
+  return BitCast<uint32_t>(peak);
+}
+
 // A block's scale, from its largest MagnitudeBits. There is one NaN, whatever the block held.
 PMD_HOST_DEVICE float ScaleOf(uint32_t peak, bool power_of_two) {
   const float scale = Max(BitCast<float>(Min(peak, kInfinityBits)), 1e-10f) / 448.0f;
@@ -64,8 +79,10 @@ struct Divisor {
   }
 };
 
-// The first value goes in the low byte.
-PMD_HOST_DEVICE uint32_t FourE4M3(float a, float b, float c, float d) {
+// The codes of four values, each divided by `scale`. The first goes in the low byte.
+PMD_HOST_DEVICE uint32_t FourE4M3(const float* values, const Divisor& scale) {
+  const float a = scale.Into(values[0]), b = scale.Into(values[1]);
+  const float c = scale.Into(values[2]), d = scale.Into(values[3]);
 #if __CUDA_ARCH__ >= 900 || \
     (__CUDA_ARCH__ == 890 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201)
   // Written so, the second conversion also packs the word. CUDA's functions take three more steps.

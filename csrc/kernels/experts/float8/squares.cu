@@ -46,31 +46,21 @@ struct Part {
   }
 };
 
-__device__ __forceinline__ uint32_t PeakOf(const float (&values)[kThreadRows]) {
-  uint32_t peak = 0;
-#pragma unroll
-  for (const float value : values) peak = Max(peak, MagnitudeBits(value));
-  return peak;
-}
-
 __device__ __forceinline__ uint4 Round(const float (&values)[kThreadRows], const Divisor& by) {
-  const auto four = [&](int i) {
-    return FourE4M3(by.Into(values[i]), by.Into(values[i + 1]), by.Into(values[i + 2]),
-                    by.Into(values[i + 3]));
-  };
-  return {four(0), four(4), four(8), four(12)};
+  return {FourE4M3(values, by), FourE4M3(values + 4, by), FourE4M3(values + 8, by),
+          FourE4M3(values + 12, by)};
 }
 
 // A square of one expert's matrix. Neighbouring blocks read neighbouring columns.
 struct Corner {
   int64_t expert, top, left;
-  int64_t scale, transposed_scale;  // its number among the squares, before and after
+  int64_t transposed_scale;  // its number among the transposed squares
 
   __device__ Corner(int64_t height, int64_t width) {
     const uint32_t down = StepsFor(height), across = StepsFor(width);
     const uint32_t band = blockIdx.x / across, j = blockIdx.x - band * across, i = band % down;
     expert = band / down, top = int64_t{i} * kStepTerms, left = int64_t{j} * kStepTerms;
-    scale = blockIdx.x, transposed_scale = (expert * across + j) * down + i;
+    transposed_scale = (expert * across + j) * down + i;
   }
 };
 
@@ -122,7 +112,7 @@ __global__ void __launch_bounds__(kThreads<E4M3>) TransposeKernel(TransposeJob j
   const Corner corner(height, width);
   const int64_t top = corner.top + Part<E4M3>::Top(), left = corner.left + Part<E4M3>::Left();
   WaitForPriorKernel();
-  if (threadIdx.x == 0) job.to.scales[corner.transposed_scale] = job.from.scales[corner.scale];
+  if (threadIdx.x == 0) job.to.scales[corner.transposed_scale] = job.from.scales[blockIdx.x];
   if (top >= height || left >= width) return;
   const auto* first =
       reinterpret_cast<const E4M3*>(job.from.codes) + (corner.expert * height + top) * width + left;
