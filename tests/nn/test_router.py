@@ -91,8 +91,23 @@ def test_a_gradient_through_one_result_alone(place, rng, through):
 
 @pytest.mark.parametrize(
     ("sequences", "length", "num_experts"),
-    [(1, 1100, 5), (70, 1, 3), (2, 33, 600), (1, 3, 4096)],
-    ids=["many_chunks", "many_sequences", "fewer_warps", "most_experts"],
+    [
+        (1, 1100, 5),
+        (70, 1, 3),
+        (2, 33, 600),
+        (1, 3, 4096),
+        *[(1, 40, n) for n in (128, 129, 512, 513)],
+    ],
+    ids=[
+        "many_chunks",
+        "many_sequences",
+        "fewer_warps",
+        "most_experts",
+        "128",
+        "129",
+        "512",
+        "513",
+    ],
 )
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_the_loss_at_other_sizes(place, rng, sequences, length, num_experts, dtype):

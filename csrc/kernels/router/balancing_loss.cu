@@ -19,7 +19,7 @@ struct Chunks {
 };
 
 // A block takes one chunk. Each warp adds its tokens' shares to its own row of shared memory.
-template <typename Sum>
+template <typename Sum, int kHeld>
 __global__ void __launch_bounds__(kWarps* kWarpSize) ChunkKernel(Routing args, Chunks<Sum> chunks) {
   const int num_experts = args.num_experts, warps = blockDim.x / kWarpSize;
   Sum* sums = SharedCells<Sum>();
@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) ChunkKernel(Routing args, C
   }
   const int warp = threadIdx.x / kWarpSize;
   for (int t = warp; t < tokens; t += warps) {
-    AddShares(ThisWarp(), args, first + t, sums + warp * num_experts);
+    AddShares<kHeld>(ThisWarp(), args, first + t, sums + warp * num_experts);
   }
   __syncthreads();
 
@@ -102,6 +102,17 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) LossKernel(Routing args, Ch
   if (team.lane == 0) args.loss.Store(0, total * args.LossFactor());
 }
 
+// Float32 logits stay in registers if a lane has at most 16 of them.
+template <typename Sum>
+auto ChunkKernelFor(const Routing& args) {
+  if constexpr (std::is_same_v<Sum, float>) {
+    const bool is_float32 = args.logits.type == FloatType::kFloat32;
+    if (is_float32 && args.num_experts <= 4 * kWarpSize) return ChunkKernel<Sum, 4>;
+    if (is_float32 && args.num_experts <= 16 * kWarpSize) return ChunkKernel<Sum, 16>;
+  }
+  return ChunkKernel<Sum, 0>;
+}
+
 void Clear(const CudaContext& ctx, void* data, size_t bytes) {
   CheckCuda(cudaMemsetAsync(data, 0, bytes, StreamOf(ctx)), "clearing memory");
 }
@@ -130,7 +141,8 @@ void BalancingLoss(const CudaContext& ctx, const Routing& args) {
 
     const int warps = WarpsThatFit(args.num_experts * sizeof(Sum), kWarps);
     const size_t shared_bytes = args.num_experts * (warps * sizeof(Sum) + sizeof(int32_t));
-    Launch(ctx, ChunkKernel<Sum>, {num_chunks, warps * kWarpSize, shared_bytes}, args, chunks);
+    Launch(ctx, ChunkKernelFor<Sum>(args), {num_chunks, warps * kWarpSize, shared_bytes}, args,
+           chunks);
     Launch(ctx, LossKernel<Sum>, {blocks, kWarps * kWarpSize}, args, chunks);
   });
 }

@@ -177,12 +177,29 @@ PMD_HOST_DEVICE void RouteToken(Team team, const TopKArgs& args, int64_t token, 
   }
 }
 
-// Adds each expert's share of the token's scores to `sums`.
-template <typename Sum, typename Team>
+// Adds each expert's share of the token's scores to `sums`. With kHeld > 0 the logits must be of
+// type Sum. Each is then read and scored once.
+template <int kHeld = 0, typename Sum, typename Team>
 PMD_HOST_DEVICE void AddShares(Team team, const Routing& args, int64_t token, Sum* sums) {
   const TokenLogits<Sum> logit_of(args, token);
-  const auto share_of = Shares<Sum>::Of(team, args.score, args.num_experts, logit_of);
-  for (int e = team.lane; e < args.num_experts; e += Team::kSize) sums[e] += share_of(logit_of(e));
+  const auto for_own = [&](auto body) { ForOwnExperts<kHeld>(team, args.num_experts, body); };
+  if constexpr (kHeld == 0) {
+    const auto share_of = Shares<Sum>::Of(team, args.score, args.num_experts, logit_of);
+    for_own([&](int, int e) { sums[e] += share_of(logit_of(e)); });
+  } else {
+    const Sum* logits = static_cast<const Sum*>(args.logits.data) + logit_of.first;
+    Sum held[kHeld] = {}, peak = -INFINITY, total = 0;
+    for_own([&](int i, int e) { held[i] = logits[e]; });
+    for_own([&](int i, int) { peak = Max(peak, held[i]); });
+    peak = team.Largest(peak);
+    for_own([&](int i, int) {
+      const bool is_number = held[i] == held[i];
+      held[i] = ScaledScore(args.score, held[i], peak);
+      if (is_number) total += held[i];
+    });
+    total = team.Total(total);
+    for_own([&](int i, int e) { sums[e] += held[i] / total; });
+  }
 }
 
 // Sets `grads` to the gradient of a token's logits through the balancing loss.
