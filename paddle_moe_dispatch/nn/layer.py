@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from .. import _arguments as check
-from .._paddle import paddle
+from .._paddle import is_capturing, paddle
 from .._paddle.tracing import untraced
 from ..comm.groups import Group, this_rank_alone
 from ..dispatch.dispatcher import Dispatcher
@@ -190,6 +190,8 @@ class MoELayer(Balanced):
     def forward(
         self, x: paddle.Tensor, seq_lens: Any = None, mask: paddle.Tensor | None = None
     ) -> paddle.Tensor:
+        if paddle.in_dynamic_mode():
+            self._keep_latest_during_capture()
         is_training = self.training and paddle.in_dynamic_mode()
         ranks = self._token_ranks() if self.aux_loss_global and is_training else None
         if ranks is None:
@@ -203,6 +205,14 @@ class MoELayer(Balanced):
         if self.training and getattr(self.router, "selection_bias", None) is not None:
             self._count_choices(routed.expert_idx)
         return out if x.ndim == 2 and not routed.is_filler else reshape(out, shape_of(x))
+
+    def _keep_latest_during_capture(self) -> None:
+        """It may hold the last tensor of a graph that was reset. Dropping that would free the
+        graph's memory, which aborts the process during a capture."""
+        if is_capturing():
+            self._latest["earlier"] = dict(self._latest)
+        else:
+            self._latest.pop("earlier", None)
 
     def _run(
         self, x: paddle.Tensor, seq_lens: Any, mask: paddle.Tensor | None, has_losses: bool

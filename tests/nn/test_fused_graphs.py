@@ -67,6 +67,23 @@ def test_a_graph_replays_a_step(gpu, rng, options, dtype):
     check_replays(rng, dtype, **options)
 
 
+def test_a_capture_straight_after_a_reset(gpu, rng):
+    """The layer's counts and loss are then all that is left of the first graph's memory."""
+    layer = pmd.FusedMoE(H, INNER, E, K, aux_loss_weight=0.01)
+    x = tensor(rng.normal(size=(T, H)).astype(np.float32))
+    with paddle.no_grad():
+        expected = array(layer(x))
+        held = paddle.device.cuda.memory_allocated()
+        for _ in range(3):
+            graph, out = capture(lambda: layer(x))
+            graph.replay()
+            assert_bits(out, expected)
+            del out
+            graph.reset()
+        layer(x)
+    assert paddle.device.cuda.memory_allocated() <= held
+
+
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 def test_one_rank_reads_the_counts_only_when_asked(device, rng, options):
     layer = pmd.FusedMoE(H, INNER, E, K, **options)
