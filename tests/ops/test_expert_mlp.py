@@ -66,6 +66,27 @@ def test_blocks_that_work_in_pairs(gpu, rng, hidden, spares_sms):
         leave_room_for_transfers(False)
 
 
+@pytest.mark.parametrize(
+    ("counts", "hidden", "inner"),
+    [
+        ([200, 0, 65, 1, 130, *[2] * 12], 392, 256),
+        ([300, 100, 0, 129] * 3, 4360, 8),
+        ([2100, 1030, 1500], 520, 136),
+    ],
+    ids=["decoding with busy experts", "more than 16 tiles across", "experts of many rows"],
+)
+def test_each_order_of_tiles(place, rng, counts, hidden, inner):
+    ids = rng.permutation(np.repeat(np.arange(len(counts)), counts))[:, None]
+    check_mlp(rng, ids, draw_mlp(rng, ids, hidden, inner, len(counts)), "bfloat16")
+
+
+@pytest.mark.parametrize("frozen", ["x", "gate_up", "down"])
+def test_two_of_the_products_that_overlap(gpu, rng, frozen):
+    """Each has more tiles than the GPU has SMs, so its blocks draw tickets while the other's do."""
+    ids = ref.random_ids(rng, 3000, 4, 150, "skewed")
+    check_mlp(rng, ids, draw_mlp(rng, ids, 264, 136, 150), "bfloat16", frozen={frozen})
+
+
 def test_only_empty_slots(place, rng):
     ids = np.full((200, 2), -1)
     check_mlp(rng, ids, draw_mlp(rng, ids, 32, 32, 2), "bfloat16")

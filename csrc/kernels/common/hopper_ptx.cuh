@@ -61,7 +61,24 @@ __device__ __forceinline__ void LoadPanel(const CUtensorMap& map, int matrix, in
       : "memory");
 }
 
-// The same into both blocks of a cluster of two, each of which counts the bytes at its barrier.
+// Makes L2 drop a line before others.
+__device__ __forceinline__ uint64_t EvictFirst() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// LoadPanel() for a panel that is unlikely to be read again.
+__device__ __forceinline__ void LoadPanelOnce(const CUtensorMap& map, int matrix, int row,
+                                              int column, uint32_t to, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(barrier), "l"(EvictFirst())
+      : "memory");
+}
+
+// LoadPanel() into both blocks of a cluster of two, each of which counts the bytes at its barrier.
 __device__ __forceinline__ void LoadPanelForPair(const CUtensorMap& map, int matrix, int row,
                                                  int column, uint32_t to, uint32_t barrier) {
   asm volatile(

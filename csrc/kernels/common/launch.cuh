@@ -57,7 +57,7 @@ inline int64_t PersistentBlocks(const CudaContext& ctx, int64_t tiles) {
 
 // On Hopper and later GPUs this uses programmatic dependent launch: a kernel may start while the
 // previous one in its stream still runs. So every kernel launched here must call
-// WaitForPriorKernel() before it reads or writes global memory.
+// WaitForPriorKernel(), and before it reads or writes what an unfinished kernel may be using.
 template <typename... Params, typename... Args>
 void Launch(const CudaContext& ctx, void (*kernel)(Params...), Grid grid, const Args&... args) {
   if (grid.blocks == 0) return;

@@ -35,17 +35,19 @@ struct CpuBackend {
   const CpuContext& ctx;
   int tile_rows = kCpuTileRows;
 
-  void Plan(const int32_t* offsets, const Schedule& schedule) const {
+  template <typename Inversion>
+  void Plan(const Schedule& schedule, const Inversion& inversion) const {
     int end = 0, count = 0;
     for (int e = 0; e <= schedule.num_experts; ++e) {
       const int begin = end;
-      schedule.offsets[e] = end = Min<int64_t>(Max(offsets[e], end), schedule.num_rows);
-      for (int64_t first = begin; e > 0 && first < end; first += tile_rows) {
-        const int rows = Min<int64_t>(tile_rows, end - first);
-        schedule.runs[count++] = {e - 1, static_cast<int32_t>(first), rows};
+      schedule.offsets[e] = end =
+          Min<int64_t>(Max(schedule.given_offsets[e], end), schedule.num_rows);
+      for (int i = 0; e > 0 && i < CeilDiv(end - begin, tile_rows); ++i) {
+        schedule.runs[count++] = schedule.RunOf(e - 1, begin, end, i);
       }
     }
     *schedule.num_runs = count;
+    ForEach(ctx, inversion.size(), inversion);
   }
 
   void Multiply(const Product& product, const Schedule& schedule) const {

@@ -41,13 +41,12 @@ struct Larger {
   __device__ int operator()(int a, int b) const { return Max(a, b); }
 };
 
-// One block. A running maximum makes the offsets rise, and a prefix sum places each expert's runs.
-__global__ void __launch_bounds__(kPlanThreads)
-    PlanKernel(const int32_t* given, Schedule schedule) {
+// For a whole block. A running maximum makes the offsets rise, and a prefix sum places each
+// expert's runs.
+__device__ __forceinline__ void CutIntoRuns(const Schedule& schedule) {
   using Scan = cub::BlockScan<int, kPlanThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage highest, placing;
-  WaitForPriorKernel();
-  ReleaseNextKernel();
+  const int32_t* const given = schedule.given_offsets;
   const auto clip = [&](int offset) { return Min<int>(Max(offset, 0), schedule.num_rows); };
   int reached = clip(given[0]), num_runs = 0;
   if (threadIdx.x == 0) schedule.offsets[0] = reached;
@@ -62,14 +61,24 @@ __global__ void __launch_bounds__(kPlanThreads)
     Scan(placing).ExclusiveSum(count, before, added);
     if (expert < schedule.num_experts) schedule.offsets[expert + 1] = end;
     for (int i = 0; i < count; ++i) {
-      const int row = begin + i * schedule.tile_rows;
-      schedule.runs[num_runs + before + i] = {expert, row, Min(schedule.tile_rows, end - row)};
+      schedule.runs[num_runs + before + i] = schedule.RunOf(expert, begin, end, i);
     }
     reached = Max(reached, most);
     num_runs += added;
     __syncthreads();  // before the scans' storage is used again
   }
-  if (threadIdx.x == 0) *schedule.num_runs = num_runs, *schedule.tickets = 0;
+  if (threadIdx.x == 0) *schedule.num_runs = num_runs;
+  if (threadIdx.x < kMostAtOnce) schedule.tickets[threadIdx.x] = 0;
+}
+
+// The first block makes the schedule, and the others take a slot for each thread.
+template <typename Inversion>
+__global__ void __launch_bounds__(kPlanThreads) PlanKernel(Schedule schedule, Inversion inversion) {
+  WaitForPriorKernel();
+  ReleaseNextKernel();
+  if (blockIdx.x == 0) return CutIntoRuns(schedule);
+  const int64_t slot = int64_t{blockIdx.x - 1} * kPlanThreads + threadIdx.x;
+  if (slot < inversion.size()) inversion(slot);
 }
 
 enum class Path { kGeneral, kAmpere, kHopper };
@@ -99,8 +108,10 @@ struct CudaBackend {
     }
   }
 
-  void Plan(const int32_t* offsets, const Schedule& schedule) const {
-    Launch(ctx, PlanKernel, {1, kPlanThreads}, offsets, schedule);
+  template <typename Inversion>
+  void Plan(const Schedule& schedule, const Inversion& inversion) const {
+    const Grid grid{1 + CeilDiv(inversion.size(), kPlanThreads), kPlanThreads};
+    Launch(ctx, PlanKernel<Inversion>, grid, schedule, inversion);
   }
 
   bool Fuses() const { return path != Path::kGeneral; }

@@ -67,7 +67,9 @@ struct WarpLoads {
     if (!IsElected()) return;
     const uint32_t full = ring.full(), to = ring.b() + b_panel() * kPanelBytes;
     ArriveAndExpect(full, (has_a + has_b) * kPanelBytes);
-    if (has_b && !shares_b) {
+    if (has_b && Shape::kConsumers == 1) {  // in decoding, weights would flush all else from L2
+      LoadPanelOnce(b.map, b.matrix, b.row, b.column, to, full);
+    } else if (has_b && !shares_b) {
       LoadPanel(b.map, b.matrix, b.row, b.column, to, full);
     } else if (has_b && warp % 2 == queue.Member()) {
       LoadPanelForPair(b.map, b.matrix, b.row, b.column, to, full);
@@ -76,8 +78,8 @@ struct WarpLoads {
       LoadPanel(a.map, a.matrix, a.row, a.column, ring.a() + a_panel() * kPanelBytes, full);
   }
 
-  // After the step's cp.async copies. `left` terms of the sum remained before the step. A claim
-  // takes about three steps to come back.
+  // After the step's cp.async copies. `left` terms of the sum remained before the step. The next
+  // tile is claimed a little early, so that the answer is there in time.
   __device__ __forceinline__ void End(int left) const {
     ArriveAfterCopies(ring.full());
     if (queue.IsLeader(warp) && left <= 3 * kPanelSide) queue.Claim();
@@ -237,7 +239,12 @@ __device__ __forceinline__ void RunBlock(const Job& job, Producer produce, Consu
   // consumer warp of the team empties it.
   auto ring = Ring<Shape>::Create(kWarpgroup + 4, 4 * Shape::kConsumers * job.team);
   if (job.team > 1) SyncCluster();
-  WaitForPriorKernel();
+  // The first of the products that overlap lets the next start only after it has waited here.
+  if (job.product.overlaps == 0) {
+    WaitForPriorKernel();
+  } else {
+    __threadfence();  // drops what L1 holds from before that wait
+  }
 
   const int warp = WarpNumber();
   if (warp < 4) {
@@ -251,6 +258,7 @@ __device__ __forceinline__ void RunBlock(const Job& job, Producer produce, Consu
     }
     // No earlier, or the next kernel's blocks would take the SMs that are left to a transfer.
     ReleaseNextKernel();
+    WaitForPriorKernel();  // so that whatever waits for this product has waited for those too
     asm volatile("cp.async.wait_all;" ::: "memory");  // its arrivals must not outlive the thread
     if (job.team > 1) SyncCluster();                  // nor a block those of its partner
   } else {
@@ -285,11 +293,12 @@ inline CUtensorMap MapOfPanels(const Matrix& matrix, int count) {
   return MapOfPanels(matrix.data, count, matrix.height / count, matrix.width);
 }
 
-// A job whose operands' maps are still to be set, and its grid.
+// A job and its grid. In Form::kWeights, the operands' maps are still to be set.
 template <Form kForm, typename Shape, typename Epilogue>
 std::pair<HopperJob<Epilogue>, Grid> PlanJob(const CudaContext& ctx, const Product& product,
                                              const Schedule& schedule, const Epilogue& epilogue) {
-  const Tiling tiling = TilingFor<Epilogue>(product, Shape::kRows, Shape::kColumns);
+  Tiling tiling = TilingFor<Epilogue>(product, Shape::kRows, Shape::kColumns);
+  if (Shape::kConsumers == 1) tiling.band = 1;  // few runs share their weights
   // In Form::kWeights a team's tiles must be of one expert, so that they have the same steps.
   const bool can_pair =
       kForm != Form::kWeights || (tiling.rows_across % 2 == 0 && !product.b.picks);
@@ -303,7 +312,11 @@ std::pair<HopperJob<Epilogue>, Grid> PlanJob(const CudaContext& ctx, const Produ
   const CUtensorMap out_map =
       has_out_map ? MapOfPanels(product.out, 1, height, product.out_width, kSlabRows)
                   : CUtensorMap{};
-  return {{{}, {}, out_map, product, schedule, tiling, epilogue, team, has_out_map},
+  CUtensorMap a_map{}, b_map{};
+  if (kForm != Form::kWeights) {
+    a_map = MapOfPanels(product.a, 1), b_map = MapOfPanels(product.b, schedule.num_experts);
+  }
+  return {{a_map, b_map, out_map, product, schedule, tiling, epilogue, team, has_out_map},
           {blocks / team * team, Shape::kThreads, Shape::kSharedBytes, true, team}};
 }
 
@@ -312,8 +325,9 @@ void LaunchOnHopper(const CudaContext& ctx, const Product& product, const Schedu
                     const Epilogue& epilogue) {
   using Shape = HopperShape<kDecodes>;
   auto plan = PlanJob<kForm, Shape>(ctx, product, schedule, epilogue);
-  plan.first.a_map = MapOfPanels(product.a, 1);
-  plan.first.b_map = MapOfPanels(product.b, kForm == Form::kWeights ? 1 : schedule.num_experts);
+  if constexpr (kForm == Form::kWeights) {
+    plan.first.a_map = MapOfPanels(product.a, 1), plan.first.b_map = MapOfPanels(product.b, 1);
+  }
   VisitHalf(product.type, [&](auto value) {
     Launch(ctx, HopperKernel<decltype(value), kForm, Shape, Epilogue>, plan.second, plan.first);
   });

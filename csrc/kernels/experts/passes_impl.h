@@ -1,8 +1,8 @@
 // The forward and backward passes as sequences of products, written once for both contexts.
 //
-// A Backend is made for one call. It has `tile_rows`, `Plan` to fill in a Schedule, and `Multiply`.
-// One with kCanFuse also has `Fuses`, which says that tensor cores serve this call. Their
-// `Multiply` can run the activation or its gradient inside a product.
+// A Backend is made for one call. It has `tile_rows`, `Multiply`, and `Plan`, which fills in a
+// Schedule and runs a SlotInversion. One with kCanFuse also has `Fuses`, which says that tensor
+// cores serve this call. Their `Multiply` can run the activation or its gradient inside a product.
 #pragma once
 
 #include "kernels/experts/cuda_products.h"
@@ -15,16 +15,19 @@ class Passes {
   using Sum = SumOf<T>;
 
  public:
-  Passes(const Backend& backend, FloatType type, const ExpertRows& rows, bool for_weights)
-      : backend_(backend), type_(type) {
-    schedule_ = {rows.num_experts, rows.num_rows, backend.tile_rows};
+  Passes(const Backend& backend, FloatType type, const ExpertRows& rows, bool for_weights,
+         const RowMap& slots = {}, Floats weights = {})
+      : backend_(backend), type_(type), inverse_{slots, weights} {
+    schedule_ = {rows.num_experts, rows.num_rows, backend.tile_rows, rows.offsets};
     const int64_t runs = schedule_.max_runs();
-    schedule_.runs = Scratch<RowRun>(runs + CeilDiv(2 * rows.num_experts + 3, 4));
+    schedule_.runs = Scratch<RowRun>(runs + CeilDiv(2 * rows.num_experts + 2 + kMostAtOnce, 4));
     schedule_.num_runs = reinterpret_cast<int32_t*>(schedule_.runs + runs);
     schedule_.offsets = schedule_.num_runs + 1;
     schedule_.by_size = schedule_.offsets + rows.num_experts + 1;
     schedule_.tickets = reinterpret_cast<uint32_t*>(schedule_.by_size + rows.num_experts);
-    backend.Plan(rows.offsets, schedule_);
+    if (slots.top_k > 0) inverse_.tokens = Scratch<int32_t>(rows.num_rows);
+    if (slots.top_k > 0 && weights) inverse_.row_weights = Scratch<Sum>(rows.num_rows);
+    backend.Plan(schedule_, inverse_);
     if (for_weights) OrderBySize(ctx(), schedule_);
   }
 
@@ -46,7 +49,7 @@ class Passes {
   }
 
   void Mlp(const MlpArgs& args) {
-    const Matrix x = Tokens(args, args.x, {});
+    const Matrix x = Tokens(args, args.x);
     const ActivationStep step{args.activation, args.inner, ScratchRows(args.inner)};
     Product first =
         RowsProduct(x, args.gate_up, args.pre_activation, args.gate_up_width(), args.gate_up_bias);
@@ -70,13 +73,13 @@ class Passes {
   // gradient back through `down`, and the step after it makes the activation again.
   void MlpGrad(const MlpGradArgs& args) {
     const MlpArgs& forward = args.forward;
-    const Matrix out_grad = Tokens(forward, args.out_grad, args.weights);
+    const Matrix out_grad = Tokens(forward, args.out_grad);
     const int parts = Fuses() ? CeilDiv(forward.inner, kColumnsPerDot) : 1;
     Sum* const dots = args.weights_grad ? Scratch<Sum>(parts * schedule_.num_rows) : nullptr;
     const GradientStep step{forward.activation,
                             forward.inner,
                             forward.pre_activation,
-                            row_weights_,
+                            inverse_.row_weights,
                             ScratchRows(forward.gate_up_width()),
                             args.down_grad ? ScratchRows(forward.inner) : nullptr,
                             dots};
@@ -96,15 +99,18 @@ class Passes {
     }
     if (dots) SumDots(ctx(), forward.slots, dots, parts, args.weights_grad);
 
-    Matrix x = out_grad;
-    x.data = forward.x;
+    const Matrix x = Tokens(forward, forward.x);
     const Matrix grad = Rows(step.pre_activation_grad, forward.gate_up_width());
-    WeightGrad(Rows(step.weighted, forward.inner), out_grad, args.down_grad);
-    BiasGrad(out_grad, row_weights_, args.down_bias_grad);
-    WeightGrad(x, grad, args.gate_up_grad);
+    BiasGrad(out_grad, inverse_.row_weights, args.down_bias_grad);
     BiasGrad(grad, nullptr, args.gate_up_bias_grad);
+
+    // None of the last three products needs another's result.
+    WeightGrad(Rows(step.weighted, forward.inner), out_grad, args.down_grad);
+    WeightGrad(x, grad, args.gate_up_grad, !!args.down_grad);
     if (!args.rows_grad) return;
-    Multiply(TransposedProduct(grad, forward.gate_up, args.rows_grad, forward.hidden));
+    Product last = TransposedProduct(grad, forward.gate_up, args.rows_grad, forward.hidden);
+    last.overlaps = !!args.down_grad + !!args.gate_up_grad;
+    Multiply(last);
     if (!x.picks) ZeroRowsOfNoExpert(ctx(), schedule_, static_cast<T*>(args.rows_grad), x.width);
   }
 
@@ -124,13 +130,10 @@ class Passes {
 
   Matrix Rows(const void* data, int64_t width) const { return {data, schedule_.num_rows, width}; }
 
-  // `data` as rows. If there are slots, this finds each row's token and weight.
-  Matrix Tokens(const MlpArgs& args, const void* data, Floats weights) {
+  // `data` as rows. If there are slots, each row is its token's.
+  Matrix Tokens(const MlpArgs& args, const void* data) const {
     if (args.slots.top_k == 0) return Rows(data, args.hidden);
-    int32_t* const tokens = Scratch<int32_t>(schedule_.num_rows);
-    if (weights) row_weights_ = Scratch<Sum>(schedule_.num_rows);
-    InvertSlots(ctx(), args.slots, weights, tokens, row_weights_);
-    return {data, args.slots.num_tokens, args.hidden, tokens};
+    return {data, args.slots.num_tokens, args.hidden, inverse_.tokens};
   }
 
   Product RowsProduct(const Matrix& a, const void* weights, void* out, int64_t width,
@@ -146,8 +149,8 @@ class Passes {
 
   void Multiply(const Product& product) const { backend_.Multiply(product, schedule_); }
 
-  void WeightGrad(const Matrix& inputs, const Matrix& grad, void* out) const {
-    if (out) Multiply({Form::kWeights, type_, inputs, grad, out, grad.width});
+  void WeightGrad(const Matrix& inputs, const Matrix& grad, void* out, int overlaps = 0) const {
+    if (out) Multiply({Form::kWeights, type_, inputs, grad, out, grad.width, nullptr, overlaps});
   }
 
   void BiasGrad(const Matrix& grad, const Sum* weights, void* out) const {
@@ -158,7 +161,7 @@ class Passes {
   const Backend& backend_;
   FloatType type_;
   Schedule schedule_;
-  Sum* row_weights_ = nullptr;
+  SlotInversion<Sum> inverse_;
 };
 
 template <typename Backend>
@@ -180,7 +183,7 @@ void RunPass(const Backend& backend, const GroupedGradArgs& args) {
 template <typename Backend>
 void RunPass(const Backend& backend, const MlpArgs& args) {
   VisitFloat(args.type, [&](auto value) {
-    Passes<decltype(value), Backend>(backend, args.type, args.rows, false).Mlp(args);
+    Passes<decltype(value), Backend>(backend, args.type, args.rows, false, args.slots).Mlp(args);
   });
 }
 
@@ -189,7 +192,8 @@ void RunPass(const Backend& backend, const MlpGradArgs& args) {
   const MlpArgs& forward = args.forward;
   VisitFloat(forward.type, [&](auto value) {
     const bool for_weights = args.gate_up_grad || args.down_grad;
-    Passes<decltype(value), Backend>(backend, forward.type, forward.rows, for_weights)
+    Passes<decltype(value), Backend>(backend, forward.type, forward.rows, for_weights,
+                                     forward.slots, args.weights)
         .MlpGrad(args);
   });
 }

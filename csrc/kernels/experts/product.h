@@ -48,7 +48,11 @@ struct Product {
   void* out = nullptr;
   int64_t out_width = 0;
   const void* bias = nullptr;
+  // How many products come straight before this one, and write nothing that it reads. It may start
+  // while they end. Below kMostAtOnce.
+  int overlaps = 0;
 };
+constexpr int kMostAtOnce = 3;
 
 // What follows a product of the forward pass: the activation of its result.
 struct ActivationStep {
@@ -69,9 +73,11 @@ struct GradientStep {
   void* dots = nullptr;      // optional: [parts, num_rows], which add up to the weight's gradient
 };
 
-// Up to `tile_rows` rows of one expert.
+// Up to `tile_rows` rows of one expert. An expert's runs are mates in twos, and one may be left
+// over.
 struct alignas(16) RowRun {
   int32_t expert, first, count;
+  int32_t mate;  // the mate's count, negated if it comes first; 0 if there is none
 };
 
 // How the rows are cut into runs. All pointers are to scratch memory.
@@ -79,15 +85,22 @@ struct Schedule {
   int num_experts = 0;
   int64_t num_rows = 0;
   int tile_rows = 0;
+  const int32_t* given_offsets = nullptr;
   int32_t* offsets = nullptr;  // [num_experts + 1], never falling and within the rows
   RowRun* runs = nullptr;      // [max_runs()]
   int32_t* num_runs = nullptr;
   // For Form::kWeights: the experts from most rows to fewest, which evens out the blocks' work.
   int32_t* by_size = nullptr;
-  uint32_t* tickets = nullptr;  // counts the turns that blocks have claimed; 0 between products
+  // [kMostAtOnce]: each counts the turns that a product's blocks have claimed, and ends at 0.
+  uint32_t* tickets = nullptr;
 
   PMD_HOST_DEVICE int64_t max_runs() const {
     return num_rows / tile_rows + Min<int64_t>(num_experts, num_rows);
+  }
+  // Run i of the expert whose rows go from `begin` to `end`.
+  PMD_HOST_DEVICE RowRun RunOf(int expert, int begin, int end, int i) const {
+    const int first = begin + i * tile_rows, count = Min(tile_rows, end - first);
+    return {expert, first, count, i % 2 ? -tile_rows : Min(tile_rows, end - first - count)};
   }
   PMD_HOST_DEVICE bool HasExpert(int64_t row) const {
     return offsets[0] <= row && row < offsets[num_experts];
@@ -111,6 +124,11 @@ struct TilePlace {
 // Numbers a product's tiles so that those which run at the same time share operands in the cache.
 // The numbers go down a band of tiles, then across it, then on to the next band. Where the result
 // is narrow, many bands run at once, and short ones are less often cut by the end of a round.
+//
+// On Hopper, tiles 2n and 2n + 1 run in step. So where experts have few rows, those are two mates
+// in one column, which share their weights, or else one run in two columns, which take equally
+// long. An odd last column is taken run by run. So are experts of many rows, where pairs of short
+// runs would save little and put the blocks out of step.
 struct Tiling {
   int tile_rows, tile_columns;
   int rows_across, columns_across;  // in tiles; the first only for Form::kWeights
@@ -147,13 +165,22 @@ struct Tiling {
     const unsigned band_top = index / (band * columns_across) * band;
     const unsigned band_height = Min<unsigned>(band, down - band_top);
     index -= band_top * columns_across;
-    const unsigned i = band_top + index % band_height, j = index / band_height;
+    const bool has_few_rows = schedule.num_rows <= int64_t{1024} * schedule.num_experts;
+    const bool is_paired =
+        kForm != Form::kWeights && has_few_rows && index < band_height * (columns_across & ~1);
+    const unsigned member = index % 2, cell = index >> is_paired;
+    const unsigned i = band_top + cell % band_height, j = cell / band_height << is_paired;
     if constexpr (kForm == Form::kWeights) {
       const int expert = schedule.by_size[matrix], first = schedule.offsets[expert];
       return {expert, first, schedule.offsets[expert + 1] - first, i * columns_across + j};
     } else {
-      const RowRun run = schedule.runs[i];
-      return {run.expert, run.first, run.count, j};
+      // The first of two mates stands for both in column j, and the second for both in the next.
+      const auto [expert, first, count, mate] = schedule.runs[i];
+      if (!is_paired) return {expert, first, count, j};
+      if (mate == 0) return {expert, first, count, j + member};
+      if (member == (mate < 0)) return {expert, first, count, j + member};
+      if (mate > 0) return {expert, first + count, mate, j};
+      return {expert, first + mate, -mate, j + 1};
     }
   }
 

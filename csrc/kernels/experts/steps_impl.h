@@ -6,16 +6,22 @@
 
 namespace pmd {
 
-// Each row's token, and its slot's weight if `weights` are given.
-template <typename Sum, typename Ctx>
-void InvertSlots(const Ctx& ctx, RowMap slots, Floats weights, int32_t* tokens, Sum* row_weights) {
-  ForEach(ctx, slots.num_tokens * slots.top_k, [=] PMD_LAMBDA(int64_t slot) {
+// Called for each slot, it writes each row's token, and its slot's weight if `weights` are given.
+template <typename Sum>
+struct SlotInversion {
+  RowMap slots;
+  Floats weights;
+  int32_t* tokens = nullptr;
+  Sum* row_weights = nullptr;
+
+  PMD_HOST_DEVICE int64_t size() const { return slots.num_tokens * slots.top_k; }
+  PMD_HOST_DEVICE void operator()(int64_t slot) const {
     const int row = slots.rows[slot];
     if (!InRange(row, slots.num_rows)) return;
     tokens[row] = static_cast<uint32_t>(slot) / slots.top_k;
     if (weights) row_weights[row] = weights.Load<Sum>(slot);
-  });
-}
+  }
+};
 
 template <typename Ctx>
 void OrderBySize(const Ctx& ctx, Schedule schedule) {

@@ -65,7 +65,8 @@ class TileQueue {
     if (!has_ticket_ && threadIdx.x == 0) {
       asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], %2;"
                    : "=r"(ticket_)
-                   : "l"(job_.schedule.tickets), "r"((count_ - 1) >> (job_.team - 1)));
+                   : "l"(job_.schedule.tickets + job_.product.overlaps),
+                     "r"((count_ - 1) >> (job_.team - 1)));
     }
     has_ticket_ = true;
   }

@@ -111,8 +111,6 @@ void LaunchFloat8(const CudaContext& ctx, const Float8Product& given, const Sche
   if constexpr (kForm == Form::kWeights) {
     job.a_map = MapOfPanels(product.a.data, schedule.max_runs(), product.a.width, kPanelSide);
     job.b_map = MapOfPanels(product.b.data, schedule.max_runs(), product.b.width, kPanelSide);
-  } else {
-    job.a_map = MapOfPanels(product.a, 1), job.b_map = MapOfPanels(product.b, schedule.num_experts);
   }
   VisitHalf(product.type, [&](auto value) {
     Launch(ctx, Float8Kernel<decltype(value), kForm, Epilogue>, plan.second, job);

@@ -25,6 +25,7 @@ class InFloat8 : public Backend {
   template <typename... Step>
   void Multiply(const Product& given, const Schedule& schedule, const Step&... step) const {
     Float8Product product{given};
+    product.overlaps = 0;  // it follows the kernels that quantise its operands
     Float8Array a, b;
     if (given.form == Form::kWeights) {
       a = ByColumns(given.a, schedule), b = ByColumns(given.b, schedule);
