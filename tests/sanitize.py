@@ -67,7 +67,9 @@ def on_gpu(tools):
     pooled = "graph or memory or inbox or left_alone"
     # These need objects to die, and compute-sanitizer keeps the Python frames that it has seen.
     freeing = "used_again or read_again or never_overwritten"
-    selection = f"gpu and not (nccl or plain or test_collective or {pooled} or {freeing})"
+    selection = f"gpu and not (nccl or test_collective or {pooled} or {freeing})"
+    # Only the products have other kernels for GPUs before Hopper.
+    selection += " and (not plain or router_logits or grouped_matmul or expert_mlp or float8_exp)"
     modules = "properties random_round_trips launch_sizes paddle_permute raw_operators"
     modules += " peer every_transport topk_route router_logits router grouped_matmul expert_mlp"
     modules += " quantize float8_experts"
