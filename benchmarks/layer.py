@@ -20,6 +20,7 @@ from pathlib import Path
 import numpy as np
 import timing
 import torch_peers
+from one_device import Feed
 from shapes import DECODE_LAYER, LAYERS, OTHER_LAYERS, REST, LayerShape, draw_bfloat16
 from torch_peers import Times
 
@@ -62,12 +63,15 @@ def make_passes(
     tokens[:, 0] = ONE  # so the router's first row acts as a bias
     x, grad = paddle.to_tensor(tokens, stop_gradient=False), paddle.to_tensor(draw_bfloat16(*size))
 
+    seed = paddle.to_tensor([1.0])
+
     def infer() -> object:
         with paddle.no_grad():
             return layer(x)
 
     def step() -> object:
-        return paddle.grad([layer(x)], [x, *layer.parameters()], [grad])
+        loss = Feed.apply(lambda: (grad,), layer(x))
+        return paddle.grad([loss], [x, *layer.parameters()], [seed])
 
     return layer, {"inference": infer, "step": step, "forward": lambda: layer(x)}
 
@@ -81,7 +85,8 @@ def rested_us(run: Callable[[], object], count: int = 1) -> float:
 
 def time_shape(shape: LayerShape) -> Times:
     (layer, passes), times = make_passes(shape), {}
-    for work in ("inference", "step"):
+    for work, set_mode in (("inference", layer.eval), ("step", layer.train)):
+        set_mode()
         run = passes[work]
         for column in ("Zipf", "float32", "ours"):
             set_router(layer, "float32" if column == "float32" else "bfloat16", column == "Zipf")
