@@ -29,8 +29,7 @@ def main() -> None:
             floor = times[f"floor/{work}"] = 1e3 * float(row["Floor, ms"].split("/")[i])
             times[work] = floor * float(row["Ours × floor"].split("/")[i])  # noqa: RUF001
             times[f"{PEERS[0]}/{work}"] = floor * float(row["PyTorch"].split("/")[i])
-            if row["Shape"] in sonic:
-                times[f"{PEERS[1]}/{work}"] = 1e3 * float(sonic[row["Shape"]].split("/")[i])
+            times[f"{PEERS[1]}/{work}"] = 1e3 * float(sonic[row["Shape"]].split("/")[i])
     draw(results, TITLES, PEERS, "FusedMoE with its router on one H200", DOCS / "layer.png")
 
 
