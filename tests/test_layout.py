@@ -66,6 +66,19 @@ def test_only_one_folder_uses_others_private_names():
     assert found == {"_paddle"}
 
 
+def test_only_one_file_starts_collectives():
+    """Paddle's own defaults run them on another stream, where Paddle 2.6 leaks."""
+    names = r"all_reduce|all_gather|alltoall\w*|broadcast|reduce|reduce_scatter|scatter|send|recv"
+    found = {
+        module
+        for module, tree in MODULES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute)
+        and re.search(rf"\b(dist|distributed|stream)\.({names})$", ast.unparse(node))
+    }
+    assert found == {"comm.collectives"}
+
+
 def test_only_one_folder_spells_an_operators_name():
     found = {
         module.partition(".")[0]

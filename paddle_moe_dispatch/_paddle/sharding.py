@@ -141,7 +141,9 @@ class Resharded:
                 home.copy_(flat if flat.dtype == home.dtype else flat.astype(home.dtype), False)
         self._sharding.reduce_gradients(whole_parameters(self._sharding), self._sharding._hcg)
 
-    def average_dense(self, group: Group) -> None:
+    def average_dense(
+        self, group: Group, all_reduce: Callable[[Group, paddle.Tensor], None]
+    ) -> None:
         """Average this rank's shards of the dense gradients over ranks that have the same."""
         sharding = self._sharding
         if not _is_v2(sharding):
@@ -158,7 +160,7 @@ class Resharded:
                     size = shard._numel() // over.nranks
                     shard = row_view(shard, over.rank * size, (over.rank + 1) * size)
                 shard.scale_(1 / group.nranks)
-                paddle.distributed.all_reduce(shard, group=group)
+                all_reduce(group, shard)
 
 
 def _arrange_v1(sharding: Any, runs: Runs, owners: dict[str, int]) -> None:

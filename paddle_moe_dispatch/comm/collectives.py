@@ -1,4 +1,8 @@
-"""Collectives that work alike on NCCL and on gloo."""
+"""Collectives that work alike on NCCL and on gloo.
+
+On NCCL they run on the current stream. The host then never waits, and Paddle 2.6 would leak a CUDA
+event for each collective on its own stream.
+"""
 
 from __future__ import annotations
 
@@ -44,6 +48,18 @@ def all_gather(group: Group, part: paddle.Tensor) -> paddle.Tensor:
     return whole
 
 
+def all_reduce(group: Group, values: paddle.Tensor, op: Any = dist.ReduceOp.SUM) -> None:
+    """In place."""
+    dist.stream.all_reduce(values, op, group, use_calc_stream=group.backend == "NCCL")
+
+
+def broadcast(group: Group, values: paddle.Tensor, source: int = 0) -> None:
+    """In place, from the group's rank `source`."""
+    dist.stream.broadcast(
+        values, group.ranks[source], group, use_calc_stream=group.backend == "NCCL"
+    )
+
+
 def broadcast_bytes(group: Group, data: NDArray[np.uint8], source: int) -> NDArray[np.uint8]:
     """The `data` of the group's rank `source`. The other ranks' give only its length."""
     if not data.size:
@@ -52,9 +68,7 @@ def broadcast_bytes(group: Group, data: NDArray[np.uint8], source: int) -> NDArr
     buffer = (
         upload(data, place) if group.rank == source else empty([data.size], paddle.uint8, place)
     )
-    dist.stream.broadcast(
-        buffer, group.ranks[source], group, use_calc_stream=group.backend == "NCCL"
-    )
+    broadcast(group, buffer, source)
     return read(buffer)
 
 

@@ -11,6 +11,7 @@ from .._paddle import is_capturing, paddle
 from .._paddle.backward import is_in_backward
 from .._paddle.tensors import is_on
 from .._paddle.tracing import eager_only, without_gradient
+from ..comm.collectives import all_reduce
 from ..comm.groups import Group
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.handle import Counts
@@ -85,7 +86,7 @@ class Balanced(paddle.nn.Layer):
         num_sequences = router.num_sequences(routed.x) if is_top_k else 1
         tally = count_slots(routed.expert_idx, routed.is_token, self.num_experts, num_sequences)
         if ranks:
-            balancing.sum_over(ranks, tally)
+            all_reduce(ranks, tally)
         top_k, score = (router.top_k, router.score) if is_top_k else (0, "softmax")
         num_ranks = ranks.nranks if ranks else 1
         aux_loss, z_loss = router_losses(

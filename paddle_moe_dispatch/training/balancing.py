@@ -13,7 +13,7 @@ from .._native.tensors import upload, zeros
 from .._paddle import is_capturing, paddle, without_amp
 from .._paddle.precision import scale_of
 from ..comm import agreement, collectives
-from ..comm.groups import Group, dist
+from ..comm.groups import Group
 
 
 @dataclass(eq=False)
@@ -33,16 +33,11 @@ class LossScale:
         return scale
 
 
-def sum_over(ranks: Group, tally: paddle.Tensor) -> None:
-    """In place, and in the order of the current stream: the host does not wait for a GPU."""
-    dist.stream.all_reduce(tally, group=ranks, use_calc_stream=ranks.backend == "NCCL")
-
-
 @contextmanager
 def before_sum(
     ranks: Group, expert_group: Group | None, always_check: bool, num_experts: int
 ) -> Iterator[None]:
-    """For a layer's work before `sum_over`. If it raises on one rank, the others do not wait.
+    """For a layer's work before its all-reduce. If it raises on one rank, the others do not wait.
 
     Where the host may read, they raise too. Otherwise this rank adds a tally of no tokens.
     """
@@ -56,7 +51,9 @@ def before_sum(
         if checks:
             agreement.refuse(ranks, error)
         if not is_capturing():
-            sum_over(ranks, zeros([2, num_experts + 1], paddle.int64, collectives.place_of(ranks)))
+            collectives.all_reduce(
+                ranks, zeros([2, num_experts + 1], paddle.int64, collectives.place_of(ranks))
+            )
         raise
     if checks:
         agreement.on_every_rank(ranks, "aux_loss_global", lambda: None)

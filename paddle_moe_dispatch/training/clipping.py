@@ -11,6 +11,7 @@ from .._paddle import dtype_name, paddle, without_amp
 from .._paddle.fleet import all_reduce_gradients, gradient_of, make_gradients_contiguous
 from .._paddle.optimizers import GlobalNormClip, Pairs
 from .._paddle.tensors import row_view, sum_of_squares
+from ..comm.collectives import all_reduce
 from ..comm.groups import dist, world
 from . import marks
 from .expert_copies import copies_in, layers_beside
@@ -172,11 +173,11 @@ def _norm_over_world(terms: Iterable[tuple[paddle.Tensor, float]], order: float)
     weighted = [paddle.concat(some).astype("float64") * key[0] for key, some in alike.items()]
     mine = paddle.concat([paddle.zeros([1], "float64"), *weighted])
     total = mine.sum(keepdim=True)
-    if world():
-        dist.all_reduce(total)
+    if group := world():
+        all_reduce(group, total)
     if order != math.inf:
         return total.sqrt() if order == 2 else total.pow(1 / order)
     largest = mine.max(keepdim=True)
-    if world():
-        dist.all_reduce(largest, dist.ReduceOp.MAX)
+    if group:
+        all_reduce(group, largest, dist.ReduceOp.MAX)
     return paddle.where(total.isnan(), total, largest)

@@ -12,7 +12,8 @@ from .._paddle import is_capturing, paddle, without_amp
 from .._paddle.memory import read_run
 from .._paddle.tensors import has_values
 from ..comm.agreement import on_every_rank
-from ..comm.groups import Group, dist, world
+from ..comm.collectives import broadcast
+from ..comm.groups import Group, world
 from ..nn.layer import MoELayer, moe_layers
 from . import groups, marks
 from .expert_copies import LayerCopies, has_copies
@@ -79,7 +80,7 @@ def _find_drift(parameters: Named, layers: Mapping[str, MoELayer], tolerance: fl
                 continue
             mine = parameter.astype("float32")
             first = mine.clone()
-            dist.broadcast(first, group.ranks[0], group)
+            broadcast(group, first)
             names.append((name, group.ranks[0]))
             figures.append(_gap_and_size(mine, first))
         for path, layer in layers.items():

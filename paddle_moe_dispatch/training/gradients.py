@@ -17,6 +17,7 @@ from .._paddle.fleet import (
     widen_master_gradients,
 )
 from .._paddle.sharding import Resharded, sharding_optimizer, whole_parameters
+from ..comm.collectives import all_reduce
 from ..comm.groups import Group
 from ..nn.layer import MoELayer
 from . import marks
@@ -137,6 +138,6 @@ class Reduction:
             if not layout.is_hybrid:
                 average_main_gradients(self._dense, layout)
             elif layout.data and self.shards:
-                self.shards.average_dense(layout.data)
+                self.shards.average_dense(layout.data, all_reduce)
             elif layout.data and self._dense:
                 all_reduce_gradients(self._dense, layout.data, layout.data.nranks)

@@ -10,7 +10,8 @@ from typing import Any
 from .._paddle import fleet, paddle
 from .._paddle.optimizers import OptimizerWrapper, replace_clips, wrappers
 from ..comm.agreement import on_every_rank
-from ..comm.groups import dist, world
+from ..comm.collectives import broadcast
+from ..comm.groups import world
 from ..nn.layer import MoELayer, moe_layers
 from . import copies, expert_copies, groups, marks, refusals, step
 from .clipping import ClipByTrueNorm
@@ -212,7 +213,7 @@ def _copy_to_replicas(experts: Sequence[paddle.Tensor], layers: Mapping[str, MoE
         tensors += [(one, layer.replica_group) for one in state if not marks.is_expert(one)]
     for tensor, group in tensors:
         if group.nranks > 1:
-            dist.broadcast(tensor.detach(), group.ranks[0], group)
+            broadcast(group, tensor.detach())
 
 
 class ExpertParallelOptimizer(OptimizerWrapper):

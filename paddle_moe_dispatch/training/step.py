@@ -10,7 +10,8 @@ from .._paddle import paddle
 from .._paddle.membership import rule_for_whole_tensors
 from .._paddle.optimizers import OptimizerWrapper, wrappers
 from .._paddle.sharding import shards_of, splits_parameters, whole_parameters
-from ..comm.groups import dist
+from ..comm.collectives import all_reduce
+from ..comm.groups import world
 from ..nn.layer import MoELayer, moe_layers
 from . import copies, expert_copies, groups, marks
 from .clipping import share_of
@@ -112,8 +113,8 @@ def require_equal_updates(
 
 def _share_overflow(optimizer: OptimizerWrapper) -> None:
     """A `GradScaler` sees only this rank's gradients, and all ranks must skip the same steps."""
-    if (found := optimizer.found_inf) is not None:
+    if (found := optimizer.found_inf) is not None and (group := world()):
         here = found if isinstance(found, paddle.Tensor) else paddle.full([1], bool(found), "bool")
         anywhere = here.astype("int32")
-        dist.all_reduce(anywhere)
+        all_reduce(group, anywhere)
         optimizer.found_inf = anywhere.astype("bool")

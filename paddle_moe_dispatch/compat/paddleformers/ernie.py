@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from ..._paddle import paddle, without_amp
+from ...comm.collectives import all_gather, all_reduce
+from ...comm.groups import resolve
 from ...ops.shapes import cast
 
-dist, F = paddle.distributed, paddle.nn.functional
+F = paddle.nn.functional
 
 
 def require_served(block: Any, path: str) -> None:
@@ -88,9 +90,8 @@ def _within_capacity(block: Any, expert_idx: paddle.Tensor, capacity: int) -> pa
     own = marks.sum(0).astype("int64")
     table = paddle.concat([own, paddle.full_like(own[:1], capacity)])
     tables = [table]
-    if block.world_size > 1:
-        tables = []
-        dist.all_gather(tables, table, block.group)
+    if block.world_size > 1 and (group := resolve(block.group)):
+        tables = all_gather(group, table.flatten()).reshape([-1, *table.shape]).unbind()
     total = paddle.stack(tables).sum(0)
     ahead = total[:-1].cumsum(0) - total[:-1] + sum(one[:-1] for one in tables[: block.rank])
     place = ((marks.cumsum(0).astype("int64") + ahead) * marks.astype("int64")).sum(-1)
@@ -109,8 +110,8 @@ def _balance(
     used = expert_idx if block.use_padding else kept_idx
     counts = paddle.stack([_marks(one, num_experts).sum([0, 1]) for one in (unbiased, used)])
     counts = counts.astype("int64")
-    if ranks > 1:
-        dist.all_reduce(counts, group=block.group)
+    if ranks > 1 and (group := resolve(block.group)):
+        all_reduce(group, counts)
     if block.use_correction_bias:
         is_local = paddle.arange(num_experts) // block.num_local_experts == block.rank
         block.moe_statics.expert_usage[0] += counts[1] * is_local.astype("int64")
