@@ -1,7 +1,7 @@
 """Collectives that work alike on NCCL and on gloo.
 
-On NCCL they run on the current stream. The host then never waits, and Paddle 2.6 would leak a CUDA
-event for each collective on its own stream.
+On NCCL they run on the current stream. On the group's own stream, Paddle 2.6 would leak a CUDA
+event for each.
 """
 
 from __future__ import annotations

@@ -13,7 +13,6 @@ from .._paddle import paddle, without_amp
 from .._paddle.fleet import gradient_of, make_gradients_contiguous
 from .._paddle.tensors import has_values, row_view
 from ..comm import collectives
-from ..comm.collectives import all_reduce
 from ..comm.groups import Group, dist
 from ..nn.layer import MoELayer
 from . import groups
@@ -94,7 +93,7 @@ class LayerCopies:
         flat = _flatten(views)
         if flat and self._replicas.nranks > 1:
             joined = join_rows(list(flat.values()))
-            all_reduce(self._replicas, joined)
+            collectives.all_reduce(self._replicas, joined)
             flat = dict(zip(flat, split_rows(joined, [one.shape[0] for one in flat.values()])))
         is_kept = dist.get_rank() == self._replicas.ranks[0]
         for expert, values in self._sum(flat).items():
