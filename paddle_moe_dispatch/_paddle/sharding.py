@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from . import IS_PADDLE_2, Group, paddle
-from .fleet import all_reduce_gradients, gradient_of, hybrid_configs, run_before
+from .fleet import gradient_of, hybrid_configs, run_before
 from .optimizers import parameters_of, wrappers
 from .tensors import row_view
 
@@ -141,26 +141,23 @@ class Resharded:
                 home.copy_(flat if flat.dtype == home.dtype else flat.astype(home.dtype), False)
         self._sharding.reduce_gradients(whole_parameters(self._sharding), self._sharding._hcg)
 
-    def average_dense(
-        self, group: Group, all_reduce: Callable[[Group, paddle.Tensor], None]
-    ) -> None:
-        """Average this rank's shards of the dense gradients over ranks that have the same."""
+    def dense_share(self) -> tuple[list[paddle.Tensor], list[paddle.Tensor]]:
+        """This rank's share of the dense parameters: whole parameters under V1, and under V2 its
+        run of each buffer of gradients."""
         sharding = self._sharding
         if not _is_v2(sharding):
             mine = sharding._rank2params[sharding._sharding_rank]
-            all_reduce_gradients(
-                [one for one in mine if id(one) in self._dense], group, group.nranks
-            )
-            return
-        # Fleet's own way misses the first step, before which it has made no slices.
+            return [one for one in mine if id(one) in self._dense], []
+        # Fleet's own slices are missing in the first step.
+        runs = []
         for buffer in sharding._comm_buffer_list:
-            if id(buffer.params[0]) in self._dense and (shard := buffer.grad_storage) is not None:
+            if id(buffer.params[0]) in self._dense and (run := buffer.grad_storage) is not None:
                 if not getattr(buffer, "_free_grads_in_comm", False):
                     over = buffer._comm_group
-                    size = shard._numel() // over.nranks
-                    shard = row_view(shard, over.rank * size, (over.rank + 1) * size)
-                shard.scale_(1 / group.nranks)
-                all_reduce(group, shard)
+                    size = run._numel() // over.nranks
+                    run = row_view(run, over.rank * size, (over.rank + 1) * size)
+                runs.append(run)
+        return [], runs
 
 
 def _arrange_v1(sharding: Any, runs: Runs, owners: dict[str, int]) -> None:

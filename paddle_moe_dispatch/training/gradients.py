@@ -137,7 +137,12 @@ class Reduction:
                 self.shards.reduce()
             if not layout.is_hybrid:
                 average_main_gradients(self._dense, layout)
-            elif layout.data and self.shards:
-                self.shards.average_dense(layout.data, all_reduce)
-            elif layout.data and self._dense:
-                all_reduce_gradients(self._dense, layout.data, layout.data.nranks)
+            elif layout.data:
+                self._average_dense(layout.data)
+
+    def _average_dense(self, group: Group) -> None:
+        parameters, runs = self.shards.dense_share() if self.shards else (self._dense, [])
+        if parameters:
+            all_reduce_gradients(parameters, group, group.nranks)
+        for run in runs:
+            all_reduce(group, run.scale_(1 / group.nranks))
