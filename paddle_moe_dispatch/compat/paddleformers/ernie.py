@@ -89,11 +89,11 @@ def _within_capacity(block: Any, expert_idx: paddle.Tensor, capacity: int) -> pa
     marks = _marks(expert_idx, len(block.experts))
     own = marks.sum(0).astype("int64")
     table = paddle.concat([own, paddle.full_like(own[:1], capacity)])
-    tables = [table]
+    total, earlier = table, paddle.zeros_like(table)
     if block.world_size > 1 and (group := resolve(block.group)):
-        tables = all_gather(group, table.flatten()).reshape([-1, *table.shape]).unbind()
-    total = paddle.stack(tables).sum(0)
-    ahead = total[:-1].cumsum(0) - total[:-1] + sum(one[:-1] for one in tables[: block.rank])
+        running = all_gather(group, table.flatten()).reshape([-1, *table.shape]).cumsum(0)
+        total, earlier = running[-1], running[block.rank] - table
+    ahead = total[:-1].cumsum(0) - total[:-1] + earlier[:-1]
     place = ((marks.cumsum(0).astype("int64") + ahead) * marks.astype("int64")).sum(-1)
     return place <= total[-1, 0]
 
