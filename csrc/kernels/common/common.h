@@ -28,6 +28,13 @@ constexpr int kMaxTopK = 4096;
 constexpr int kMaxRanks = 4096;
 constexpr int64_t kMaxRows = INT32_MAX;
 
+// The largest power of two, up to 16, that divides every one of these addresses and sizes.
+template <typename... Values>
+int CommonAlignment(Values... values) {
+  const uint64_t bits = (16 | ... | (uint64_t)values);
+  return static_cast<int>(bits & -bits);
+}
+
 template <typename T>
 PMD_HOST_DEVICE constexpr T Min(T a, T b) {
   return b < a ? b : a;

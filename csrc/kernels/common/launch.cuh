@@ -83,13 +83,6 @@ void Launch(const CudaContext& ctx, void (*kernel)(Params...), Grid grid, const 
   CheckCuda(cudaLaunchKernelEx(&config, kernel, args...), "launching a kernel");
 }
 
-// The largest power of two, up to 16, that divides every one of these addresses and sizes.
-template <typename... Values>
-int CommonAlignment(Values... values) {
-  const uint64_t bits = (16 | ... | (uint64_t)values);
-  return static_cast<int>(bits & -bits);
-}
-
 // Turns a run-time size into a template argument, called its bucket: calls `body` with the first
 // listed constant that is at least `value`, or else with the last.
 template <int Bucket, int... Larger, typename Body>

@@ -177,8 +177,7 @@ struct Tiling {
       // The first of two mates stands for both in column j, and the second for both in the next.
       const auto [expert, first, count, mate] = schedule.runs[i];
       if (!is_paired) return {expert, first, count, j};
-      if (mate == 0) return {expert, first, count, j + member};
-      if (member == (mate < 0)) return {expert, first, count, j + member};
+      if (mate == 0 || member == (mate < 0)) return {expert, first, count, j + member};
       if (mate > 0) return {expert, first + count, mate, j};
       return {expert, first + mate, -mate, j + 1};
     }

@@ -28,10 +28,9 @@ void ClearPaddingBy(const Ctx& ctx, const PaddingArgs& args) {
 
 template <typename Ctx>
 void ClearPadding(const Ctx& ctx, const PaddingArgs& args) {
-  const uintptr_t bits =
-      reinterpret_cast<uintptr_t>(args.x) | reinterpret_cast<uintptr_t>(args.y) | args.row_bytes;
-  if (bits % sizeof(WideWord) == 0) return ClearPaddingBy<WideWord>(ctx, args);
-  if (bits % sizeof(uint32_t) == 0) return ClearPaddingBy<uint32_t>(ctx, args);
+  const size_t alignment = CommonAlignment(args.x, args.y, args.row_bytes);
+  if (alignment >= sizeof(WideWord)) return ClearPaddingBy<WideWord>(ctx, args);
+  if (alignment >= sizeof(uint32_t)) return ClearPaddingBy<uint32_t>(ctx, args);
   ClearPaddingBy<uint8_t>(ctx, args);
 }
 
