@@ -142,10 +142,17 @@ def test_an_invalid_id_raises_only_where_the_host_has_it(device, rng):
         assert_bits(pmd.expert_mlp(x, tensor(ids), *others), array(expected))
 
 
-def test_a_cuda_graph_replays_on_other_routing(gpu, rng):
-    ids = ref.random_ids(rng, 300, 2, 4)
-    values = {n: one.astype(np.float16) for n, one in draw_mlp(rng, ids, 64, 64, 4).items()}
-    grad = rng.standard_normal((300, 64)).astype(np.float16)
+@pytest.mark.parametrize(
+    "shape",
+    [(300, 64, 64, 4, 2), (3000, 264, 136, 150, 4)],
+    ids=["few tiles", "products that overlap"],
+)
+def test_a_cuda_graph_replays_on_other_routing(gpu, rng, shape):
+    num_tokens, hidden, inner, experts, top_k = shape
+    ids = ref.random_ids(rng, num_tokens, top_k, experts)
+    drawn = draw_mlp(rng, ids, hidden, inner, experts)
+    values = {name: one.astype(np.float16) for name, one in drawn.items()}
+    grad = rng.standard_normal((num_tokens, hidden)).astype(np.float16)
     leaves = {name: tensor(one, grad=True) for name, one in values.items()}
     held, out_grad = tensor(ids), tensor(grad)
 
@@ -157,7 +164,7 @@ def test_a_cuda_graph_replays_on_other_routing(gpu, rng):
     graph, results = capture(step)
     exact = {name: one.astype(np.float64) for name, one in values.items()}
     for routing in ref.ROUTINGS:
-        ids = ref.random_ids(rng, 300, 2, 4, routing)
+        ids = ref.random_ids(rng, num_tokens, top_k, experts, routing)
         held.copy_(tensor(ids), True)
         graph.replay()
         expected = mlp(exact, ids, grad.astype(np.float64), "swiglu", "float16")
