@@ -36,8 +36,7 @@ def scenario_an_overflow_in_one_expert_makes_every_rank_skip(world):
     whole.train([1])
     # In float16, rounding differs with the placement, and may change a token's experts.
     tolerance = case.largest_difference(whole, start) * (1e-4 if layouts.on_cpu() else 0.1)
-    names = ["pipeline", "split_param_experts_2", "data", "sequence", "sharding_experts_2"]
-    for name in names if layouts.on_cpu() else names[:2]:
+    for name in ["pipeline", "split_param_experts_2", "data", "sequence", "sharding_experts_2"]:
         with layouts.started(LAYOUTS[name]):
             run = in_float16(Run(LAYOUTS[name], scaler=grad_scaler(), **options))
             weight = [*pmd.moe_layers(run.bare).values()][-1].experts.parameters()[0]
