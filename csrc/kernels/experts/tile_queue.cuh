@@ -42,6 +42,7 @@ class TileQueue {
     const int expert = uniform(words.x);
     const TilePlace place{expert & ~kShares, uniform(words.y), uniform(words.z),
                           static_cast<uint32_t>(uniform(words.w))};
+    __syncwarp();  // one lane frees the slot for all, and a shuffle does not order their reads
     if (threadIdx.x % kWarpSize == 0) ArriveInBlock(Slot() + kEmpty, 0);
     ++taken_;
     return {job_.tiling.template At<kForm>(job_.product, place), expert >= 0,
