@@ -95,6 +95,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) LossKernel(Routing args, Ch
   }
   if (__shfl_sync(kAllLanes, earlier, 0) + 1 < gridDim.x) return;
 
+  __syncwarp();  // the other lanes read after lane 0's atomic
   __threadfence();
   double total = 0;
   for (unsigned block = team.lane; block < gridDim.x; block += kWarpSize) total += products[block];
