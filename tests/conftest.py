@@ -17,7 +17,7 @@ os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
 import numpy as np
 import pytest
 from support import paddle
-from support.internals import force_plain_kernels, num_gpus
+from support.internals import force_plain_kernels, leave_room_for_transfers, num_gpus
 from support.processes import ROOT
 from support.worlds import World
 
@@ -57,6 +57,14 @@ def device(request, on_cpu_by_default):
 @pytest.fixture(params=GPU_PLACES or [pytest.param("gpu", marks=pytest.mark.skip("no GPU"))])
 def gpu(request, on_cpu_by_default):
     yield from _use(request.param)
+
+
+@pytest.fixture(params=[False, True], ids=["all SMs", "beside a transfer"])
+def any_sms(request, gpu):
+    """Beside a transfer, the blocks of a Hopper product work alone, and not in pairs."""
+    leave_room_for_transfers(request.param)
+    yield
+    leave_room_for_transfers(False)
 
 
 @pytest.fixture

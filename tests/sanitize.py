@@ -72,7 +72,7 @@ def on_gpu(tools):
     selection += " and (not plain or router_logits or grouped_matmul or expert_mlp or float8_exp)"
     modules = "properties random_round_trips launch_sizes paddle_permute raw_operators"
     modules += " peer every_transport topk_route router_logits router grouped_matmul expert_mlp"
-    modules += " quantize float8_experts"
+    modules += " quantize float8_experts expert_choice"
     selection += " and not billion"  # too large for the sanitizer's pace
     failed = []
     for tool in tools:

@@ -6,7 +6,6 @@ from support import paddle
 from support import reference as ref
 from support.arrays import array, assert_bits, tensor
 from support.expert_checks import ACTIVATIONS, activate, assert_near, check_mlp, draw_mlp, mlp
-from support.internals import leave_room_for_transfers
 from support.random_cases import draws
 from support.streams import GPU_QUEUE, capture
 
@@ -51,19 +50,21 @@ def test_more_tiles_than_multiprocessors(place, rng):
     check_mlp(rng, ids, values, "bfloat16", dtypes={"weights": "float32"})
 
 
-@pytest.mark.parametrize("spares_sms", [False, True])
 @pytest.mark.parametrize("hidden", [512, 648], ids=["even tiles", "odd tiles"])
-def test_blocks_that_work_in_pairs(gpu, rng, hidden, spares_sms):
-    """Experts of an odd and an even number of tiles, of part of one, and of none. Beside a
-    transfer, blocks work alone."""
+def test_blocks_that_work_in_pairs(any_sms, rng, hidden):
+    """Experts of an odd and an even number of tiles, of part of one, and of none."""
     counts = np.tile([1300, 0, 1100, 30, 1024, 129, 0, 2000], 3)[:-1]
     ids = rng.permutation(np.repeat(np.arange(len(counts)), counts))[:, None]
     values = draw_mlp(rng, ids, hidden, 256, len(counts), biases=False)
-    leave_room_for_transfers(spares_sms)
-    try:
-        check_mlp(rng, ids, values, "bfloat16")
-    finally:
-        leave_room_for_transfers(False)
+    check_mlp(rng, ids, values, "bfloat16")
+
+
+@pytest.mark.parametrize("activation", ["swiglu", "gelu"])
+@pytest.mark.parametrize("rows", [1, 33], ids=["decoding", "training"])
+def test_the_queue_of_tiles_wraps(any_sms, rng, rows, activation):
+    """It has four places, and each product has more than four tiles for each of 132 SMs."""
+    ids = np.repeat(np.arange(529), rows)[:, None]
+    check_mlp(rng, ids, draw_mlp(rng, ids, 136, 8, 529, activation), "bfloat16", activation)
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,12 @@ def test_more_tiles_than_a_gpu_has_blocks(place, rng):
     check(rng, rng.integers(0, 300, (600, 2)), (144, 64, 300), "bfloat16")
 
 
+@pytest.mark.parametrize("activation", ["swiglu", "gelu"])
+def test_the_queue_of_tiles_wraps(any_sms, rng, activation):
+    """It has four places, and each product has more than four tiles for each of 132 SMs."""
+    check(rng, np.arange(529)[:, None], (144, 64, 529), "bfloat16", activation)
+
+
 def test_blocks_that_work_in_pairs(gpu, rng):
     """Experts of an odd and an even number of tiles, of part of one, and of none."""
     counts = [1300, 0, 1100, 30, 1024, 129, 2000]

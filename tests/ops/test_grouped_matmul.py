@@ -42,6 +42,11 @@ def test_odd_offsets(place, rng, dtype, offsets, num_rows):
     check_matmul(rng, offsets, num_rows, (32, 40), dtype)
 
 
+def test_the_queue_of_tiles_wraps(any_sms, rng):
+    """With two tiles down each expert's weight, pairs of blocks take its gradient."""
+    check_matmul(rng, range(266), 265, (136, 8), "bfloat16")
+
+
 @pytest.mark.parametrize("frozen", [("x",), ("weight",), ("x", "weight")], ids=str)
 def test_frozen_inputs(place, rng, frozen):
     check_matmul(rng, [0, 90, 200], 200, (32, 40), "bfloat16", frozen=frozen)

@@ -12,7 +12,7 @@ import paddle_moe_dispatch as pmd
 @pytest.mark.parametrize("num_experts", [7, 256, 512, 1024, 4096])
 @pytest.mark.parametrize("host_reads", [True, False])
 def test_the_digest_with_and_without_its_table(place, rng, num_experts, host_reads):
-    for num_slots in [1024, 1025, 2049, 4096, 4097, 16384, 16385, 140_000]:
+    for num_slots in [1024, 1025, 2049, 4096, 4097, 16384, 16385, 140_000, 262_145]:
         ids = ref.random_ids(rng, num_slots, 1, num_experts).astype(rng.choice(["int32", "int64"]))
         options = {} if host_reads else {"max_rows": num_slots}
         routes(ids, num_experts, **options)

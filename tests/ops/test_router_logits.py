@@ -81,6 +81,13 @@ def test_the_sizes_of_published_models(gpu, rng, sizes):
     check(rng, *sizes, "bfloat16", "float32", biased=False)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "dtype"), [((257, 392, 2824), "bfloat16"), ((1, 8449, 1), "float32")], ids=str
+)
+def test_a_block_refills_its_stages(place, rng, sizes, dtype):
+    check(rng, *sizes, dtype, dtype)
+
+
 def test_random_cases(place):
     for rng in draws(40):
         hidden = size(rng, 1, 40) * one_of(rng, 1, 8)
