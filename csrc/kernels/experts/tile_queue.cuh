@@ -37,12 +37,12 @@ class TileQueue {
   // Waits for this block's next tile. Each warp calls it once for each turn.
   __device__ __forceinline__ Turn Next() {
     WaitForPhase(Slot() + kFull, Parity());
-    const uint4 words = LoadShared16(Slot());
+    // Lane 0 alone reads the slot, since its arrival orders only its own reads before the refill.
+    const uint4 words = threadIdx.x % kWarpSize == 0 ? LoadShared16(Slot()) : uint4{};
     const auto uniform = [](uint32_t word) -> int { return __shfl_sync(kAllLanes, word, 0); };
     const int expert = uniform(words.x);
     const TilePlace place{expert & ~kShares, uniform(words.y), uniform(words.z),
                           static_cast<uint32_t>(uniform(words.w))};
-    __syncwarp();  // one lane frees the slot for all, and a shuffle does not order their reads
     if (threadIdx.x % kWarpSize == 0) ArriveInBlock(Slot() + kEmpty, 0);
     ++taken_;
     return {job_.tiling.template At<kForm>(job_.product, place), expert >= 0,
